@@ -1,0 +1,15 @@
+// The server that the conformance suite is run against, in both protocol eras.
+//
+//   (no argument)       serve stdio
+//   --sessionless-only  serve stdio, and refuse every revision before 2026-07-28
+//   --http              serve a free loopback port, and print the URL
+import { serveStdio } from "@modelcontextprotocol/server/stdio";
+import { createServer } from "./server.ts";
+
+if (process.argv.includes("--http")) {
+  const { serveHttp } = await import("./http.ts");
+  console.log(await serveHttp());
+} else {
+  const legacy = process.argv.includes("--sessionless-only") ? "reject" : "serve";
+  serveStdio(({ era }) => createServer(era), { legacy });
+}

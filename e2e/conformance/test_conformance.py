@@ -1,0 +1,91 @@
+"""The official conformance suite, against our server reached directly and by each route."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from harness import E2E, pair, run, stop
+
+SERVER = ["node", E2E / "conformance/server/main.ts"]
+REQUIREMENTS = E2E / "node_modules/@modelcontextprotocol/conformance/requirements"
+SCORED = {"2025-11-25": 30, "2026-07-28": 37}
+
+# Warns unless a broken event stream can be resumed, which neither the server nor a node offers.
+MAY_WARN = {"server-sse-polling"}
+
+
+@pytest.fixture
+def direct():
+    server = subprocess.Popen([*SERVER, "--http"], stdout=subprocess.PIPE, text=True)
+    with server:
+        yield server.stdout.readline().strip()
+        stop(server)
+
+
+def front(nodes):
+    """The node that the suite talks to. The suite cannot send a token."""
+    return nodes.start("front", args=["--no-auth"])
+
+
+@pytest.fixture
+def local(nodes):
+    node = front(nodes)
+    node.cli("add", "suite", "--", *SERVER)
+    return node.url("/mcp/suite")
+
+
+@pytest.fixture
+def mesh(nodes):
+    owner, guest = nodes.start("owner"), front(nodes)
+    owner.cli("add", "suite", "--", *SERVER)
+    pair(owner, guest, "suite")
+    return guest.url("/mcp/owner/suite")
+
+
+@pytest.fixture
+def url_backend(direct, nodes):
+    node = front(nodes)
+    node.cli("add", "suite", "--url", direct)
+    return node.url("/mcp/suite")
+
+
+def server_scenarios(revision):
+    """The names that a revision scores, and those that it only runs."""
+    text = (REQUIREMENTS / f"{revision}.yaml").read_text()
+    scored = re.search(r"^server:\n((?:  - .*\n)+)", text, re.MULTILINE)[1]
+    return re.findall(r"- (.*)", scored), re.findall(r"scenario: (.*)\n +leg: server", text)
+
+
+def run_suite(url, revision, folder):
+    """Each scenario's checks, by its name."""
+    command = ["conformance", "server", "--url", url, "--requirements", revision, "-o", folder]
+    done = run(command, check=False, timeout=500)
+    results = {
+        re.fullmatch(r"server-(.*)-\d{4}-\d\d-\d\dT.*", file.parent.name)[1]: file.read_text()
+        for file in folder.glob("*/checks.json")
+    }
+    print(done.stderr)
+    return {name: json.loads(checks) for name, checks in results.items()}
+
+
+@pytest.mark.parametrize("revision", SCORED)
+@pytest.mark.parametrize("route", ["direct", "local", "mesh", "url_backend"])
+@pytest.mark.usefixtures("nodes")
+def test_every_scenario_passes(route, revision, request, tmp_path):
+    scored, unscored = server_scenarios(revision)
+    assert len(scored) == SCORED[revision]
+
+    results = run_suite(request.getfixturevalue(route), revision, tmp_path / "results")
+
+    assert sorted(results) == sorted(scored + unscored)
+    problems = [
+        f"{name}: {check['id']}: {check['status']}: {check.get('errorMessage')}"
+        for name, checks in results.items()
+        for check in checks
+        if check["status"] == "FAILURE" or (check["status"] == "WARNING" and name not in MAY_WARN)
+    ]
+    assert not problems, "\n".join(problems)
+    for name in scored:
+        assert any(check["status"] == "SUCCESS" for check in results[name]), f"{name} was skipped"
