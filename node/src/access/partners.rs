@@ -1,0 +1,159 @@
+//! Pairs and unpairs partners, and changes what they are granted.
+
+use std::{sync::Arc, time::SystemTime};
+
+use libp2p::{Multiaddr, PeerId};
+
+use super::{Access, State};
+use crate::{
+    config::{Grant, Origin, Partner, Peer, Scope},
+    name::Name,
+    store::ChangeError,
+};
+
+/// Removals come first, so that one change can narrow a grant. `None` keeps a setting.
+#[derive(Debug, Default, PartialEq)]
+pub struct GrantChange {
+    pub remove: Vec<Grant>,
+    pub add: Vec<Grant>,
+    pub relay: Option<bool>,
+    pub max_sessions: Option<usize>,
+    pub rate: Option<u32>,
+}
+
+impl Access {
+    /// Records the node whose invite this node redeemed. Repeating it keeps the grants.
+    pub async fn pair(
+        self: &Arc<Self>,
+        name: Name,
+        peer: Peer,
+        use_relay: bool,
+    ) -> Result<(), ChangeError> {
+        self.change(move |state| {
+            state.may_pair(&name, &peer.id)?;
+            state.invites.remove(&name);
+            let partner = state.partners.entry(name).or_default();
+            (partner.peers, partner.use_relay) = (vec![peer], use_relay);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Forgets a partner, and returns what it was. Its sessions end.
+    pub async fn unpair(self: &Arc<Self>, name: Name) -> Result<Partner, ChangeError> {
+        self.change(move |state| {
+            let partner = state.stored_partner(&name)?.clone();
+            state.partners.remove(&name);
+            state.invites.remove(&name);
+            Ok(partner)
+        })
+        .await
+    }
+
+    pub async fn grant(
+        self: &Arc<Self>,
+        name: Name,
+        change: GrantChange,
+    ) -> Result<Partner, ChangeError> {
+        self.change(move |state| {
+            let partner = state.stored_partner(&name)?;
+            change.remove.iter().try_for_each(|grant| remove(&mut partner.grants, grant))?;
+            partner.grants.retain(|grant| grant.is_live(SystemTime::now()));
+            change.add.into_iter().for_each(|grant| add(&mut partner.grants, grant));
+            partner.relay = change.relay.unwrap_or(partner.relay);
+            partner.max_sessions = change.max_sessions.or(partner.max_sessions);
+            partner.rate = change.rate.or(partner.rate);
+            Ok(partner.clone())
+        })
+        .await
+    }
+
+    /// Stores what a paired node says of itself: where it is now, and whether it offers to relay.
+    /// A partner from the config file keeps what the file says.
+    pub async fn learn(
+        self: &Arc<Self>,
+        peer: PeerId,
+        addresses: Vec<Multiaddr>,
+        offers_relay: bool,
+    ) -> Result<(), ChangeError> {
+        self.change(move |state| {
+            let name = state.partner_of(&peer).cloned();
+            if let Some(partner) = name.and_then(|name| state.stored_partner(&name).ok()) {
+                partner.peers = vec![Peer { id: peer, addresses }];
+                partner.use_relay = offers_relay;
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl State {
+    /// A peer has one name, and a name has one partner.
+    pub fn may_pair(&self, name: &Name, peer: &PeerId) -> Result<(), ChangeError> {
+        match (self.partner_of(peer), self.partners.get(name)) {
+            (_, Some(partner)) if partner.origin == Origin::Config => {
+                Err(ChangeError::owned_by_config("partner", name))
+            }
+            (Some(known), _) if known != name => Err(ChangeError::Exists(format!(
+                "that node is already paired as `{known}`: use `slotmesh grant` to share more"
+            ))),
+            (None, Some(_)) => Err(ChangeError::Exists(format!(
+                "`{name}` is already the name of another partner: choose a different one"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn stored_partner(&mut self, name: &Name) -> Result<&mut Partner, ChangeError> {
+        match self.partners.get_mut(name) {
+            Some(partner) if partner.origin == Origin::Api => Ok(partner),
+            Some(_) => Err(ChangeError::owned_by_config("partner", name)),
+            None => Err(ChangeError::NotFound(format!(
+                "there is no partner `{name}`: `slotmesh partners` lists them"
+            ))),
+        }
+    }
+}
+
+/// Granting something again replaces its expiry.
+fn add(grants: &mut Vec<Grant>, new: Grant) {
+    grants.retain(|old| old.service != new.service || old.scope != new.scope);
+    let by_tool = |grant: &Grant| grant.scope != Scope::All;
+    let twin = grants.iter_mut().find(|old| {
+        old.service == new.service && old.expires == new.expires && by_tool(old) && by_tool(&new)
+    });
+    match twin {
+        Some(twin) => twin.scope = twin.scope.clone().union(new.scope),
+        None => grants.push(new),
+    }
+}
+
+/// Fails, rather than leave the operator believing that something still granted is not.
+fn remove(grants: &mut Vec<Grant>, gone: &Grant) -> Result<(), ChangeError> {
+    let before = grants.clone();
+    grants.retain_mut(|grant| match (&mut grant.scope, &gone.scope) {
+        _ if grant.service != gone.service => true,
+        (_, Scope::All) => false,
+        (Scope::All, _) => true,
+        (Scope::Only(globs), Scope::Only(items)) => {
+            globs.retain(|glob| !items.contains(glob));
+            !globs.is_empty()
+        }
+    });
+    let items = if let Scope::Only(items) = &gone.scope { &items[..] } else { &[] };
+    let covers = |grant: &&Grant| {
+        let allows = |item: &String| match item.contains('/') {
+            true => grant.scope.allows_method(item),
+            false => grant.scope.allows_tool(item),
+        };
+        grant.service == gone.service && items.iter().any(allows)
+    };
+    match grants.iter().find(covers) {
+        Some(wider) => Err(ChangeError::Precondition(format!(
+            "`{gone}` would still be granted by `{wider}`: remove that, and add what should remain"
+        ))),
+        None if *grants == before => Err(ChangeError::NotFound(format!("`{gone}` is not granted"))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,207 @@
+//! One consistent snapshot of partners, invites and clients, and what it allows.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::SystemTime,
+};
+
+use libp2p::PeerId;
+use serde::Serialize;
+use wildmatch::WildMatch;
+
+use super::{Caller, Invite};
+use crate::{
+    config::{Client, Config, Origin, Partner, Scope},
+    name::{Name, Target},
+    secret::sha256,
+    session::{Refusal, RefusalKind},
+    store::{ChangeError, Store, StoreError, Table, Writer},
+    telemetry::{Change, Telemetry},
+};
+
+#[derive(Clone, Default, PartialEq)]
+pub struct State {
+    pub partners: BTreeMap<Name, Partner>,
+    /// By the name of the partner that each would pair.
+    pub invites: BTreeMap<Name, Invite>,
+    pub clients: BTreeMap<Name, Client>,
+    by_peer: HashMap<PeerId, Name>,
+    /// By hash, so that the time a look-up takes says nothing about any token.
+    by_token: HashMap<[u8; 32], Name>,
+}
+
+impl State {
+    pub fn partner_of(&self, peer: &PeerId) -> Option<&Name> {
+        self.by_peer.get(peer)
+    }
+
+    pub(super) fn client_with(&self, token: &str) -> Option<&Name> {
+        self.by_token.get(&sha256(token.as_bytes()))
+    }
+
+    /// How much of `target` the caller may use now.
+    pub fn scope(&self, caller: &Caller, target: &Target) -> Result<Scope, Refusal> {
+        match caller {
+            Caller::Anonymous | Caller::Operator | Caller::Node => Ok(Scope::All),
+            Caller::Client(name) => {
+                let client = self.clients.get(name).ok_or_else(|| {
+                    RefusalKind::Unauthenticated.because(format!("the token `{name}` was revoked"))
+                })?;
+                let covers = |glob: &String| WildMatch::new(glob).matches(&target.to_string());
+                if target.is_hub() || client.targets.as_ref().is_none_or(|t| t.iter().any(covers)) {
+                    return Ok(Scope::All);
+                }
+                Err(RefusalKind::Forbidden
+                    .because(format!("the token `{name}` does not cover `{target}`")))
+            }
+            Caller::Partner(name) => {
+                let partner = self.partners.get(name).ok_or_else(|| {
+                    RefusalKind::Unauthenticated.because("this node is not paired with yours")
+                })?;
+                let now = SystemTime::now();
+                // A grant names a local service, so nothing is ever passed on to a third node.
+                let grants = partner.grants.iter().filter(|grant| {
+                    target.partner.is_none()
+                        && grant.service == target.service
+                        && grant.is_live(now)
+                });
+                grants.map(|grant| grant.scope.clone()).reduce(Scope::union).ok_or_else(|| {
+                    RefusalKind::Unknown
+                        .because(format!("no service `{target}` is shared with you"))
+                })
+            }
+        }
+    }
+
+    /// When the next of a partner's grants runs out.
+    pub fn next_expiry(&self, partner: &Name) -> Option<SystemTime> {
+        let now = SystemTime::now();
+        let grants = &self.partners.get(partner)?.grants;
+        grants.iter().filter_map(|grant| grant.expires).filter(|&at| at > now).min()
+    }
+
+    pub(super) fn load(store: &Store) -> Result<Self, StoreError> {
+        let mut state = Self {
+            partners: store.load(Table::Partners)?,
+            invites: store.load(Table::Invites)?,
+            clients: store.load(Table::Clients)?,
+            ..Self::default()
+        };
+        state.index();
+        Ok(state)
+    }
+
+    pub(super) fn index(&mut self) {
+        let peers = self.partners.iter().flat_map(|(name, partner)| {
+            partner.peers.iter().map(move |peer| (peer.id, name.clone()))
+        });
+        self.by_peer = peers.collect();
+        let hashed = |client: &Client| sha256(client.token.expose().as_bytes());
+        self.by_token = self.clients.iter().map(|(name, c)| (hashed(c), name.clone())).collect();
+    }
+
+    /// Replaces whatever came from the config file.
+    pub(super) fn adopt(&mut self, config: &Config) -> Result<(), ChangeError> {
+        self.partners.retain(|_, partner| partner.origin == Origin::Api);
+        self.clients.retain(|_, client| client.origin == Origin::Api);
+        self.index();
+        for (name, partner) in &config.partners {
+            if let Some(other) = partner.peers.iter().find_map(|peer| self.partner_of(&peer.id)) {
+                return Err(ChangeError::Precondition(format!(
+                    "a peer of `{name}` in the config file is already paired as `{other}`: \
+                     run `slotmesh revoke {other}` first"
+                )));
+            }
+            if self.partners.insert(name.clone(), partner.clone()).is_some() {
+                return Err(ChangeError::stored_already("partner", name));
+            }
+        }
+        for (name, client) in &config.clients {
+            let reused = self.client_with(client.token.expose()).is_some();
+            if self.clients.insert(name.clone(), client.clone()).is_some() || reused {
+                return Err(ChangeError::stored_already("client", name));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn drop_grants(&mut self, service: &Name) {
+        let invited = self.invites.values_mut().map(|invite| &mut invite.terms);
+        for partner in self.partners.values_mut().chain(invited) {
+            if partner.origin == Origin::Api {
+                partner.grants.retain(|grant| grant.service != *service);
+            }
+        }
+    }
+
+    /// Writes what differs from `old`. What the config file owns is not stored.
+    pub(super) fn save(&self, old: &Self, db: &Writer) -> Result<(), StoreError> {
+        save(db, Table::Partners, &old.partners, &self.partners, |p| p.origin == Origin::Api)?;
+        save(db, Table::Clients, &old.clients, &self.clients, |c| c.origin == Origin::Api)?;
+        save(db, Table::Invites, &old.invites, &self.invites, |_| true)
+    }
+
+    /// Records what differs from `old`, so that no way of changing access can go unrecorded.
+    pub(super) fn audit(&self, old: &Self, telemetry: &Telemetry) {
+        let terms = |partner: &Partner| {
+            let grants: Vec<_> = partner.grants.iter().map(ToString::to_string).collect();
+            let Partner { relay, max_sessions, rate, .. } = partner;
+            let peers: Vec<_> = partner.peers.iter().map(|peer| peer.id.to_string()).collect();
+            serde_json::json!({
+                "peers": peers, "grants": grants, "relay": relay,
+                "max_sessions": max_sessions, "rate": rate,
+            })
+        };
+        for (name, before, after) in differences(&old.invites, &self.invites) {
+            let change = match after {
+                Some(invite) if invite.is_open() && before.is_none_or(|b| !b.same(invite)) => {
+                    Change::Invited
+                }
+                None if before.is_some_and(Invite::is_open) => Change::InviteCancelled,
+                _ => continue,
+            };
+            telemetry.changed(
+                change,
+                &Caller::Partner(name.clone()),
+                after.map(|i| terms(&i.terms)),
+            );
+        }
+        for (name, before, after) in differences(&old.partners, &self.partners) {
+            let change = match (before, after) {
+                (None, _) => Change::Paired,
+                (_, None) => Change::Unpaired,
+                _ if before.map(terms) != after.map(terms) => Change::Grants,
+                _ => continue,
+            };
+            telemetry.changed(change, &Caller::Partner(name.clone()), after.map(terms));
+        }
+        for (name, _, after) in differences(&old.clients, &self.clients) {
+            let change = if after.is_some() { Change::Token } else { Change::TokenRevoked };
+            let terms =
+                |c: &Client| serde_json::json!({ "targets": c.targets, "bridge": c.may_bridge() });
+            telemetry.changed(change, &Caller::Client(name.clone()), after.map(terms));
+        }
+    }
+}
+
+/// Each name whose record differs, with the record before and after.
+fn differences<'a, T: PartialEq>(
+    old: &'a BTreeMap<Name, T>,
+    new: &'a BTreeMap<Name, T>,
+) -> impl Iterator<Item = (&'a Name, Option<&'a T>, Option<&'a T>)> {
+    let names = old.keys().chain(new.keys().filter(|name| !old.contains_key(name)));
+    names.map(|name| (name, old.get(name), new.get(name))).filter(|(_, old, new)| old != new)
+}
+
+fn save<T: PartialEq + Serialize>(
+    db: &Writer,
+    table: Table,
+    old: &BTreeMap<Name, T>,
+    new: &BTreeMap<Name, T>,
+    stored: impl Fn(&T) -> bool,
+) -> Result<(), StoreError> {
+    differences(old, new).try_for_each(|(name, _, after)| match after {
+        Some(record) if stored(record) => db.put(table, name, record),
+        _ => db.delete(table, name),
+    })
+}

@@ -1,0 +1,168 @@
+//! Reads the config file: its encoding, its `${VAR}`s, and errors that name the line.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue, Deserializer},
+};
+
+use super::{Config, Origin};
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}{}: {cause}", path.display(), line.map(|n| format!(", line {n}")).unwrap_or_default())]
+pub struct ConfigError {
+    path: PathBuf,
+    line: Option<usize>,
+    cause: String,
+}
+
+/// A cause, and its offset in the text. It never quotes the line, which may hold a secret.
+struct Fault(Option<usize>, String);
+
+impl From<toml::de::Error> for Fault {
+    fn from(error: toml::de::Error) -> Self {
+        Self(error.span().map(|span| span.start), error.message().trim().replace('\n', "; "))
+    }
+}
+
+impl Config {
+    /// Reads and validates the whole file. Relative paths in it start from its folder.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        let error = |line, cause| ConfigError { path: path.into(), line, cause };
+        let bytes = fs::read(path).map_err(|e| error(None, format!("cannot be read: {e}")))?;
+        let text = decode_text(&bytes).map_err(|cause| error(None, cause))?;
+        let absolute = std::path::absolute(path).map_err(|e| error(None, e.to_string()))?;
+        Self::parse(&text, absolute.parent().unwrap_or(&absolute)).map_err(|Fault(at, cause)| {
+            let line = at.map(|at| text.bytes().take(at).filter(|&b| b == b'\n').count() + 1);
+            error(line, cause)
+        })
+    }
+
+    fn parse(text: &str, folder: &Path) -> Result<Self, Fault> {
+        let written = DeTable::parse(text)?;
+        let mut expanded = written.clone();
+        expanded.get_mut().iter_mut().try_for_each(|(_, value)| expand_all(value, folder))?;
+        let mut config = Self::deserialize(Deserializer::from(expanded))?;
+        config.anchor(folder);
+        config.partners.values_mut().for_each(|partner| partner.origin = Origin::Config);
+        config.clients.values_mut().for_each(|client| client.origin = Origin::Config);
+        for (name, service) in &mut config.services {
+            let key = if service.url.is_some() { "url" } else { "command" };
+            let value = nearest(written.get_ref(), &["services", name.as_str(), key]);
+            service.written = value.map(|value| words(value.get_ref()));
+        }
+        config.validate().map_err(|invalid| {
+            let at = nearest(written.get_ref(), &invalid.key).map(|value| value.span().start);
+            Fault(at, format!("{}: {invalid}", invalid.key.join(".")))
+        })?;
+        Ok(config)
+    }
+
+    fn anchor(&mut self, folder: &Path) {
+        let tls = self.http.tls.iter_mut().chain(&mut self.admin.tls);
+        let mut paths: Vec<_> = tls.flat_map(|tls| [&mut tls.cert, &mut tls.key]).collect();
+        paths.extend(&mut self.mesh.key_file);
+        for service in self.services.values_mut() {
+            if let (Some(program), None) = (service.command.first_mut(), &service.cwd)
+                && program.contains('/')
+            {
+                *program = folder.join(&*program).to_string_lossy().into_owned();
+            }
+            paths.extend(service.cwd.iter_mut().chain(&mut service.ca_file));
+            let sandbox = service.sandbox.iter_mut();
+            paths.extend(sandbox.flat_map(|s| s.read.iter_mut().chain(&mut s.write)));
+        }
+        paths.into_iter().for_each(|path| *path = folder.join(&*path));
+    }
+}
+
+/// The value at `key`, or the deepest table on the way to it.
+fn nearest<'a, 'i>(
+    table: &'a DeTable<'i>,
+    key: &[impl AsRef<str>],
+) -> Option<&'a Spanned<DeValue<'i>>> {
+    let (first, rest) = key.split_first()?;
+    let value = table.get(first.as_ref())?;
+    value.get_ref().as_table().and_then(|table| nearest(table, rest)).or(Some(value))
+}
+
+fn words(value: &DeValue) -> String {
+    match value {
+        DeValue::Array(items) => {
+            items.iter().map(|item| words(item.get_ref())).collect::<Vec<_>>().join(" ")
+        }
+        value => value.as_str().unwrap_or_default().to_owned(),
+    }
+}
+
+fn expand_all(value: &mut Spanned<DeValue>, folder: &Path) -> Result<(), Fault> {
+    let at = value.span().start;
+    match value.get_mut() {
+        DeValue::String(text) => {
+            *text = expand(text, folder).map_err(|cause| Fault(Some(at), cause))?.into();
+            Ok(())
+        }
+        DeValue::Array(items) => items.iter_mut().try_for_each(|item| expand_all(item, folder)),
+        DeValue::Table(table) => table.iter_mut().try_for_each(|(_, v)| expand_all(v, folder)),
+        _ => Ok(()),
+    }
+}
+
+/// Replaces `${VAR}`, `${VAR:-default}` and `${file:PATH}`. `$${` is a literal `${`.
+fn expand(mut text: &str, folder: &Path) -> Result<String, String> {
+    let mut expanded = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        expanded.push_str(before);
+        if before.ends_with('$') {
+            expanded.push('{');
+            text = after;
+            continue;
+        }
+        let (reference, rest) = after
+            .split_once('}')
+            .ok_or("a `${` is not closed; write `$${` to mean it literally")?;
+        expanded.push_str(&look_up(reference, folder)?);
+        text = rest;
+    }
+    Ok(expanded + text)
+}
+
+fn look_up(reference: &str, folder: &Path) -> Result<String, String> {
+    if let Some(file) = reference.strip_prefix("file:") {
+        let unreadable = |cause| format!("the file `{file}` cannot be read: {cause}");
+        let bytes = fs::read(folder.join(file)).map_err(|e| unreadable(e.to_string()))?;
+        return Ok(decode_text(&bytes).map_err(unreadable)?.trim_end_matches('\n').to_owned());
+    }
+    match reference.split_once(":-") {
+        Some((name, default)) => {
+            Ok(env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or(default.into()))
+        }
+        None => env::var(reference).map_err(|error| match error {
+            env::VarError::NotPresent => format!("the variable `{reference}` is not set"),
+            env::VarError::NotUnicode(_) => format!("the variable `{reference}` is not UTF-8"),
+        }),
+    }
+}
+
+/// Text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark, with any line ends.
+pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks::<2>();
+        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>();
+        text.ok().filter(|_| odd.is_empty()).ok_or("it is not valid UTF-16".to_owned())
+    };
+    let text: String = match bytes {
+        [0xff, 0xfe, ..] | [1.., 0, ..] => utf16(bytes, u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, 1.., ..] => utf16(bytes, u16::from_be_bytes)?,
+        _ => str::from_utf8(bytes).map(Into::into).map_err(|error| {
+            let line = bytes[..error.valid_up_to()].split(|&b| b == b'\n').count();
+            format!("line {line} is not UTF-8: save the file as UTF-8 or UTF-16")
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}

@@ -1,0 +1,323 @@
+//! Validated settings. `docs/configuration.md` is their reference.
+
+mod file;
+mod grant;
+mod partner;
+mod service;
+mod units;
+
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
+
+use libp2p::Multiaddr;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+pub use self::{
+    file::{ConfigError, decode_text},
+    grant::{Grant, Scope},
+    partner::{Partner, PartnerLimits, Peer},
+    service::{Sandbox, ServiceSpec},
+    units::{Period, Size},
+};
+use crate::{name::Name, secret::Secret};
+
+/// Who owns a service, partner or client, and so who may change it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    Config,
+    #[default]
+    Api,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub node: NodeConfig,
+    pub http: HttpConfig,
+    pub admin: AdminConfig,
+    pub mesh: MeshConfig,
+    pub relay: RelayConfig,
+    pub log: LogConfig,
+    pub audit: AuditConfig,
+    pub metrics: MetricsConfig,
+    pub traces: TracesConfig,
+    pub services: BTreeMap<Name, ServiceSpec>,
+    pub partners: BTreeMap<Name, Partner>,
+    pub clients: BTreeMap<Name, Client>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NodeConfig {
+    /// Process trees across all services.
+    pub max_processes: usize,
+    pub max_message_size: Size,
+    /// How long a write to a server or a client may make no progress.
+    pub stall_timeout: Period,
+    /// How long calls in flight get when the node stops or their service changes.
+    pub drain_timeout: Period,
+    /// How long a session is quiet before its own caller's next session may replace it.
+    pub evict_after: Period,
+    /// How long a session is idle before it may make room for a caller that holds fewer.
+    pub reclaim_after: Period,
+    /// Threads that move messages. One is quickest until it is saturated.
+    pub workers: usize,
+}
+
+impl Default for NodeConfig {
+    fn default() -> Self {
+        Self {
+            max_processes: 1024,
+            max_message_size: Size::mib(32),
+            stall_timeout: Period::secs(30),
+            drain_timeout: Period::secs(20),
+            evict_after: Period::secs(10),
+            reclaim_after: Period::secs(60),
+            workers: 1,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HttpConfig {
+    pub listen: SocketAddr,
+    /// Where clients reach the node, when that is through a reverse proxy.
+    pub public_url: Option<Url>,
+    pub allowed_hosts: Vec<String>,
+    pub allowed_origins: Vec<String>,
+    pub max_connections: usize,
+    /// How long a request's head may take to arrive, and its body may pause.
+    pub read_timeout: Period,
+    /// The time between comments on a silent stream; well under proxies' usual 60 s.
+    pub keep_alive: Period,
+    pub tls: Option<TlsConfig>,
+}
+
+impl Default for HttpConfig {
+    fn default() -> Self {
+        Self {
+            listen: ([127, 0, 0, 1], 7448).into(),
+            public_url: None,
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            max_connections: 8192,
+            read_timeout: Period::secs(30),
+            keep_alive: Period::secs(10),
+            tls: None,
+        }
+    }
+}
+
+/// PEM files.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsConfig {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+/// The admin API's optional TCP listener. The Unix socket is always there.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AdminConfig {
+    pub listen: Option<SocketAddr>,
+    pub token: Option<Secret>,
+    pub tls: Option<TlsConfig>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MeshConfig {
+    /// `None` is QUIC and TCP on port 7447 of every interface; an empty list only dials.
+    #[serde(deserialize_with = "partner::some_addresses")]
+    pub listen: Option<Vec<Multiaddr>>,
+    /// The addresses given to partners, in place of the listeners'.
+    #[serde(deserialize_with = "partner::some_addresses")]
+    pub advertise: Option<Vec<Multiaddr>>,
+    /// The node's key, in place of the one in its home.
+    pub key_file: Option<PathBuf>,
+}
+
+/// Bounds on the load that this node carries for the partners that may use it as a relay.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RelayConfig {
+    pub max_reservations: usize,
+    pub max_circuits: usize,
+    pub max_circuits_per_peer: usize,
+    pub max_circuit_duration: Period,
+    /// `None` is no limit.
+    pub max_circuit_bytes: Option<Size>,
+}
+
+impl Default for RelayConfig {
+    fn default() -> Self {
+        Self {
+            max_reservations: 128,
+            max_circuits: 1024,
+            max_circuits_per_peer: 128,
+            max_circuit_duration: Period::secs(7 * 24 * 3600),
+            max_circuit_bytes: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogConfig {
+    pub format: LogFormat,
+    /// A level, or a `tracing` filter such as `info,libp2p=debug`.
+    pub level: String,
+}
+
+impl Default for LogConfig {
+    fn default() -> Self {
+        Self { format: LogFormat::Text, level: "info".into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuditConfig {
+    pub enabled: bool,
+    /// The bound on all the audit files together.
+    pub max_size: Size,
+}
+
+impl Default for AuditConfig {
+    fn default() -> Self {
+        Self { enabled: true, max_size: Size::mib(128) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MetricsConfig {
+    /// A listener of its own that serves `/metrics` with no token.
+    pub listen: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TracesConfig {
+    /// An OTLP/HTTP collector. Tracing is off without one.
+    pub endpoint: Option<Url>,
+    pub headers: BTreeMap<String, Secret>,
+}
+
+/// A local client: a bearer token and what it may reach.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Client {
+    pub token: Secret,
+    /// Globs over targets. `None` is every target.
+    #[serde(default)]
+    pub targets: Option<Vec<String>>,
+    /// Whether it may use the bridges of its targets. `None` allows it only to an unlimited token.
+    #[serde(default)]
+    pub bridge: Option<bool>,
+    #[serde(skip)]
+    pub origin: Origin,
+}
+
+impl Client {
+    pub fn may_bridge(&self) -> bool {
+        self.bridge.unwrap_or(self.targets.is_none())
+    }
+}
+
+/// A setting that parses but cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Invalid {
+    /// The dotted key of the setting, from the table that was validated.
+    key: Vec<String>,
+    cause: String,
+}
+
+impl Invalid {
+    fn new(key: &str, cause: impl Into<String>) -> Self {
+        Self { key: key.split('.').map(Into::into).collect(), cause: cause.into() }
+    }
+
+    fn under(mut self, table: &str, name: &Name) -> Self {
+        self.key.splice(..0, [table.to_owned(), name.to_string()]);
+        self
+    }
+}
+
+fn require(holds: bool, key: &str, cause: impl Into<String>) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid::new(key, cause)) }
+}
+
+/// Shorter tokens can be guessed.
+const MIN_TOKEN: usize = 16;
+
+impl Config {
+    fn validate(&self) -> Result<(), Invalid> {
+        let (node, admin) = (&self.node, &self.admin);
+        for (key, count, most) in [
+            ("node.max_processes", node.max_processes, 1_000_000),
+            ("node.workers", node.workers, 256),
+            ("node.max_message_size", node.max_message_size.bytes(), 1 << 30),
+            ("http.max_connections", self.http.max_connections, 1_000_000),
+        ] {
+            require((1..=most).contains(&count), key, format!("must be from 1 to {most}"))?;
+        }
+        let short = format!("must have at least {MIN_TOKEN} characters");
+        if let Some(listen) = admin.listen {
+            require(admin.token.is_some(), "admin.listen", "needs `admin.token`")?;
+            let private = listen.ip().is_loopback() || admin.tls.is_some();
+            require(private, "admin.listen", "needs `admin.tls` unless it is on loopback")?;
+        }
+        let long = |token: &Secret| token.expose().len() >= MIN_TOKEN;
+        require(admin.token.as_ref().is_none_or(long), "admin.token", &short)?;
+        for (name, client) in &self.clients {
+            let shared = admin.token.as_ref() == Some(&client.token)
+                || self.clients.range(..name).any(|(_, other)| other.token == client.token);
+            require(long(&client.token), "token", &short)
+                .and(require(!shared, "token", "is already the token of someone else"))
+                .map_err(|e| e.under("clients", name))?;
+        }
+        for (name, service) in &self.services {
+            service.validate().map_err(|e| e.under("services", name))?;
+        }
+        let mut owners = BTreeMap::new();
+        for (name, partner) in &self.partners {
+            let invalid = |cause| Invalid::new("peers", cause).under("partners", name);
+            if partner.peers.is_empty() {
+                return Err(invalid("needs at least one address that ends in /p2p/PEER_ID".into()));
+            }
+            for peer in &partner.peers {
+                if let Some(other) = owners.insert(peer.id, name) {
+                    return Err(invalid(format!("{} is already partner `{other}`", peer.id)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The tables that differ from `running` and that only a restart applies.
+    pub fn needs_restart(&self, running: &Self) -> Vec<&'static str> {
+        let changes = [
+            ("node", self.node != running.node),
+            ("http", self.http != running.http),
+            ("admin", self.admin != running.admin),
+            ("mesh", self.mesh != running.mesh),
+            ("relay", self.relay != running.relay),
+            ("log", self.log != running.log),
+            ("audit", self.audit != running.audit),
+            ("metrics", self.metrics != running.metrics),
+            ("traces", self.traces != running.traces),
+        ];
+        changes.into_iter().filter_map(|(table, changed)| changed.then_some(table)).collect()
+    }
+}

@@ -1,0 +1,199 @@
+//! What defines a service, and the one place where a definition is validated.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use http::{HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use super::{Invalid, Period, Size, require};
+use crate::{secret::Secret, text};
+
+/// A service as the config file and the store hold it. It has `command` or `url`, not both.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServiceSpec {
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, Secret>,
+    pub cwd: Option<PathBuf>,
+    /// Spares that are always kept. `None` keeps one for as long as there is demand.
+    pub warm: Option<usize>,
+    /// How far spares grow after a burst of opens.
+    pub max_warm: usize,
+    pub bridge: bool,
+    /// A limit on each process tree.
+    pub max_memory: Option<Size>,
+    pub user: Option<String>,
+    pub sandbox: Option<Sandbox>,
+
+    pub url: Option<String>,
+    pub headers: BTreeMap<String, Secret>,
+    /// PEM certificates to trust, beside the system's.
+    pub ca_file: Option<PathBuf>,
+
+    /// Process trees, or upstream sessions. See [`Self::slots`].
+    pub slots: Option<usize>,
+    pub idle_timeout: Period,
+    /// How long a probe may take. The first start of `npx` or `uvx` downloads the server.
+    pub start_timeout: Period,
+    pub max_lifetime: Option<Period>,
+    pub call_timeout: Option<Period>,
+
+    /// The command or URL as it was written, before secrets were put into it.
+    #[serde(skip)]
+    pub written: Option<String>,
+}
+
+/// What a Landlock sandbox allows. It denies everything else.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    pub read: Vec<PathBuf>,
+    pub write: Vec<PathBuf>,
+    pub tcp: bool,
+}
+
+impl Default for ServiceSpec {
+    fn default() -> Self {
+        Self {
+            command: Vec::new(),
+            env: BTreeMap::new(),
+            cwd: None,
+            warm: None,
+            max_warm: 4,
+            bridge: true,
+            max_memory: None,
+            user: None,
+            sandbox: None,
+            url: None,
+            headers: BTreeMap::new(),
+            ca_file: None,
+            slots: None,
+            idle_timeout: Period::secs(600),
+            start_timeout: Period::secs(120),
+            max_lifetime: None,
+            call_timeout: None,
+            written: None,
+        }
+    }
+}
+
+const MAX_SLOTS: usize = 100_000;
+
+impl ServiceSpec {
+    /// An upstream session costs no process, so a URL gets more by default.
+    pub fn slots(&self) -> usize {
+        self.slots.unwrap_or(if self.url.is_some() { 256 } else { 16 })
+    }
+
+    /// The command or URL for a listing, without the parts that usually hold secrets.
+    pub fn summary(&self) -> String {
+        let summary = match (&self.url, &self.written) {
+            (None, Some(written)) => written.clone(),
+            (None, None) => self.command.join(" "),
+            (Some(url), written) => without_credentials(written.as_ref().unwrap_or(url)),
+        };
+        text::plain(&summary, 1000)
+    }
+
+    pub fn validate(&self) -> Result<(), Invalid> {
+        let slots = self.slots();
+        let range = format!("`slots` must be from 1 to {MAX_SLOTS}");
+        require((1..=MAX_SLOTS).contains(&slots), "slots", range)?;
+        let spares = format!("`warm` cannot be more than the service's {slots} slots");
+        require(self.warm.unwrap_or(0) <= slots, "warm", spares)?;
+        match &self.url {
+            Some(url) => self.validate_url(url),
+            None => self.validate_command(),
+        }
+    }
+
+    fn validate_command(&self) -> Result<(), Invalid> {
+        let empty = "the command is empty: give a program to run, or a `url`";
+        require(self.command.first().is_some_and(|p| !p.is_empty()), "command", empty)?;
+        let clean = self.command.iter().all(|argument| !argument.contains('\0'));
+        require(clean, "command", "the command contains a NUL character")?;
+        require(self.headers.is_empty(), "headers", "`headers` needs a `url`")?;
+        require(self.ca_file.is_none(), "ca_file", "`ca_file` needs a `url`")?;
+        for (key, value) in &self.env {
+            let valid = !key.is_empty() && !key.contains(['=', '\0']);
+            let cause = format!("`{}` cannot be set in an environment", text::plain(key, 80));
+            require(valid && !value.expose().contains('\0'), "env", cause)?;
+        }
+        if let Some(cwd) = &self.cwd {
+            require(cwd.is_dir(), "cwd", format!("`{}` is not a directory", cwd.display()))?;
+        }
+        for path in self.sandbox.iter().flat_map(|s| s.read.iter().chain(&s.write)) {
+            let cause = format!("the sandbox path `{}` does not exist", path.display());
+            require(path.exists(), "sandbox", cause)?;
+        }
+        self.executable().map(drop)
+    }
+
+    fn validate_url(&self, url: &str) -> Result<(), Invalid> {
+        for (key, set) in [
+            ("command", !self.command.is_empty()),
+            ("env", !self.env.is_empty()),
+            ("cwd", self.cwd.is_some()),
+            ("warm", self.warm.is_some()),
+            ("max_memory", self.max_memory.is_some()),
+            ("user", self.user.is_some()),
+            ("sandbox", self.sandbox.is_some()),
+        ] {
+            require(!set, key, format!("a service with a `url` cannot have `{key}`"))?;
+        }
+        let url = Url::parse(url).map_err(|e| Invalid::new("url", format!("invalid URL: {e}")))?;
+        let scheme = "the URL must start with http:// or https://";
+        require(matches!(url.scheme(), "http" | "https"), "url", scheme)?;
+        for (name, value) in &self.headers {
+            let valid =
+                name.parse::<HeaderName>().is_ok() && value.expose().parse::<HeaderValue>().is_ok();
+            let cause =
+                format!("the header `{}` has an invalid name or value", text::plain(name, 80));
+            require(valid, "headers", cause)?;
+        }
+        self.ca_file.as_ref().map_or(Ok(()), |file| {
+            require(file.is_file(), "ca_file", format!("`{}` is not a file", file.display()))
+        })
+    }
+
+    /// The file that the command runs, found on the PATH that the child gets.
+    pub fn executable(&self) -> Result<PathBuf, Invalid> {
+        let program = self.command.first().map_or("", String::as_str);
+        let base = self.cwd.as_deref().unwrap_or(Path::new("."));
+        let runnable = |path: PathBuf| {
+            let file = path.metadata().ok()?;
+            let runnable = file.is_file() && file.permissions().mode() & 0o111 != 0;
+            std::path::absolute(path).ok().filter(|_| runnable)
+        };
+        let shown = text::plain(program, 200);
+        let hint = if program.contains(' ') { "; give each argument on its own" } else { "" };
+        if program.contains('/') {
+            let cause = format!("`{shown}` is not an executable file{hint}");
+            return runnable(base.join(program)).ok_or_else(|| Invalid::new("command", cause));
+        }
+        let path = match self.env.get("PATH") {
+            Some(path) => path.expose().into(),
+            None => env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into()),
+        };
+        env::split_paths(&path).find_map(|dir| runnable(base.join(dir).join(program))).ok_or_else(
+            || {
+                let cause = format!("`{shown}` was not found in PATH ({}){hint}", path.display());
+                Invalid::new("command", cause)
+            },
+        )
+    }
+}
+
+/// Drops the user, password, query and fragment. The URL may still hold `${VAR}`s.
+fn without_credentials(url: &str) -> String {
+    let url = url.split(['?', '#']).next().unwrap_or_default();
+    let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
+    let authority = rest.split('/').next().unwrap_or_default();
+    format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
+}

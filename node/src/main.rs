@@ -1,0 +1,12 @@
+//! slotmesh: a per-session MCP mesh node. `docs/architecture.md` is the map.
+
+mod access;
+mod config;
+mod message;
+mod name;
+mod secret;
+mod session;
+mod store;
+mod text;
+
+fn main() {}

@@ -1,0 +1,170 @@
+//! Finds the members of a JSON-RPC message that routing needs, in one pass over its bytes.
+
+use std::borrow::Cow;
+
+use super::{
+    Id, Kind, ParseError,
+    json::{Invalid, Raw, Scanner, Span},
+};
+
+/// Where a member's value lies; empty when the member is absent.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place {
+    start: u32,
+    end: u32,
+}
+
+impl Place {
+    pub fn within(self, json: &[u8]) -> Option<Raw<'_>> {
+        self.is_set().then(|| Raw::new(json).slice(self.start as usize..self.end as usize))
+    }
+
+    fn is_set(self) -> bool {
+        self.end != 0
+    }
+
+    /// Returns whether the member had been seen before.
+    fn set(&mut self, span: Span) -> bool {
+        // `Envelope::read` refuses a message whose offsets would not fit.
+        std::mem::replace(self, Self { start: span.start as u32, end: span.end as u32 }).is_set()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Envelope {
+    pub id: Place,
+    pub method: Place,
+    pub params: Place,
+    pub result: Place,
+    pub error: Place,
+    /// `name` in the parameters.
+    pub name: Place,
+    /// `_meta` in the parameters or the result.
+    pub meta: Place,
+    pub result_type: Place,
+    /// The result has `tools` or `capabilities`.
+    pub advertises: bool,
+    /// The result has `"isError": true`.
+    pub tool_error: bool,
+    /// Another parser might take a different member for one of the above.
+    pub ambiguous: bool,
+    pub multiline: bool,
+    pub too_deep: bool,
+}
+
+/// Deeper nesting overflows the stack of some servers' parsers.
+pub const MAX_DEPTH: usize = 128;
+
+const OUTER: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
+const PARAMS: [&str; 2] = ["name", "_meta"];
+
+impl Envelope {
+    pub fn read(json: &[u8]) -> Result<(Self, Kind), ParseError> {
+        let (mut envelope, mut version) = (Self::default(), Place::default());
+        let kind = envelope.scan(json, &mut version).and_then(|()| envelope.kind(json));
+        kind.map(|kind| (envelope, kind)).map_err(|mut error| {
+            error.id = envelope.id.within(json).and_then(Id::read);
+            // Without `jsonrpc` it may be a log line that happens to have an `id`.
+            error.is_reply = version.is_set() && !envelope.method.is_set();
+            error
+        })
+    }
+
+    fn scan(&mut self, json: &[u8], version: &mut Place) -> Result<(), ParseError> {
+        let mut scanner = Scanner::new(json);
+        if u32::try_from(json.len()).is_err() {
+            return Err(ParseError::invalid("it is larger than 4 GiB"));
+        }
+        if scanner.peek() != Some(b'{') {
+            scanner.value()?;
+            scanner.finish()?;
+            return Err(ParseError::invalid("it is not an object"));
+        }
+        let mut repeated = false;
+        scanner.object(|scanner, key| {
+            repeated |= match &*self.key(json, key, &OUTER) {
+                "jsonrpc" => version.set(scanner.value()?),
+                "id" => self.id.set(scanner.value()?),
+                "method" => self.method.set(scanner.value()?),
+                "error" => self.error.set(scanner.value()?),
+                "params" => self.body(scanner, json, true).map(|span| self.params.set(span))?,
+                "result" => self.body(scanner, json, false).map(|span| self.result.set(span))?,
+                _ => scanner.value().map(|_| false)?,
+            };
+            Ok(())
+        })?;
+        scanner.finish()?;
+        self.multiline = scanner.multiline;
+        self.too_deep = scanner.depth > MAX_DEPTH;
+        if version.within(json).and_then(Raw::as_str).as_deref() != Some("2.0") {
+            return Err(ParseError::invalid(r#"it lacks "jsonrpc": "2.0""#));
+        }
+        if repeated {
+            return Err(ParseError::invalid("it repeats a member"));
+        }
+        Ok(())
+    }
+
+    fn body(&mut self, scanner: &mut Scanner, json: &[u8], params: bool) -> Result<Span, Invalid> {
+        if scanner.peek() != Some(b'{') {
+            return scanner.value();
+        }
+        scanner.object(|scanner, key| {
+            let value = scanner.value()?;
+            match (&*self.key(json, key, if params { &PARAMS } else { &[] }), params) {
+                ("name", true) => self.ambiguous |= self.name.set(value),
+                ("_meta", _) => self.ambiguous |= self.meta.set(value),
+                ("resultType", false) => self.ambiguous |= self.result_type.set(value),
+                ("tools" | "capabilities", false) => self.advertises = true,
+                ("isError", false) => self.tool_error = &json[value] == b"true",
+                _ => {}
+            }
+            Ok(())
+        })
+    }
+
+    /// Decodes a key, noting one that only some parsers would take for one of `known`.
+    fn key<'a>(&mut self, json: &'a [u8], key: Span, known: &[&str]) -> Cow<'a, str> {
+        let Some(key) = Raw::new(json).slice(key).as_str() else {
+            self.ambiguous = true;
+            return Cow::Borrowed("");
+        };
+        self.ambiguous |= if known.contains(&&*key) {
+            matches!(key, Cow::Owned(_))
+        } else {
+            known.iter().any(|known| resembles(&key, known))
+        };
+        key
+    }
+
+    fn kind(&self, json: &[u8]) -> Result<Kind, ParseError> {
+        let id = self.id.within(json);
+        let Some(method) = self.method.within(json) else {
+            return match self.result.is_set() || self.error.is_set() {
+                true => Ok(Kind::Response),
+                false => Err(ParseError::invalid("it has no method, result or error")),
+            };
+        };
+        if method.as_str().is_none() {
+            return Err(ParseError::invalid("its method is not a string"));
+        }
+        if self.result.is_set() || self.error.is_set() {
+            return Err(ParseError::invalid("it is both a request and a response"));
+        }
+        match id.map(Id::read) {
+            None => Ok(Kind::Notification),
+            Some(Some(_)) => Ok(Kind::Request),
+            Some(None) => Err(ParseError::invalid("its id is not a string or a number")),
+        }
+    }
+}
+
+/// Go's parser matches keys under Unicode case folding, and C's stop at a NUL.
+fn resembles(key: &str, known: &str) -> bool {
+    let folded = key.chars().take_while(|&c| c != '\0').map(|c| match c {
+        'ſ' => 's',
+        'İ' | 'ı' => 'i',
+        c => c.to_ascii_lowercase(),
+    });
+    folded.eq(known.chars())
+}

@@ -1,0 +1,313 @@
+//! A validating JSON scanner that finds where values lie and never rewrites one.
+
+use std::{borrow::Cow, ops::Range};
+
+pub type Span = Range<usize>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("invalid JSON at byte {0}")]
+pub struct Invalid(usize);
+
+pub struct Scanner<'a> {
+    json: &'a [u8],
+    at: usize,
+    /// The closing bracket of each container that `value` is inside.
+    open: Vec<u8>,
+    /// The deepest nesting that one call of `value` met.
+    pub depth: usize,
+    /// Whether there was a line break between tokens.
+    pub multiline: bool,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(json: &'a [u8]) -> Self {
+        Self { json, at: 0, open: Vec::new(), depth: 0, multiline: false }
+    }
+
+    /// The first byte of the next token.
+    pub fn peek(&mut self) -> Option<u8> {
+        loop {
+            match *self.json.get(self.at)? {
+                b' ' | b'\t' => {}
+                b'\n' | b'\r' => self.multiline = true,
+                byte => return Some(byte),
+            }
+            self.at += 1;
+        }
+    }
+
+    pub fn finish(&mut self) -> Result<(), Invalid> {
+        self.peek().map_or(Ok(()), |_| Err(Invalid(self.at)))
+    }
+
+    /// Passes over one value. It does not recurse, so no nesting can overflow the stack.
+    pub fn value(&mut self) -> Result<Span, Invalid> {
+        self.peek();
+        let start = self.at;
+        loop {
+            match self.peek() {
+                Some(b'"') => self.string()?,
+                Some(b't') => self.word(b"true")?,
+                Some(b'f') => self.word(b"false")?,
+                Some(b'n') => self.word(b"null")?,
+                Some(bracket @ (b'{' | b'[')) => {
+                    let close = if bracket == b'{' { b'}' } else { b']' };
+                    self.at += 1;
+                    self.depth = self.depth.max(self.open.len() + 1);
+                    if !self.eat(close) {
+                        self.open.push(close);
+                        self.begin_item(close)?;
+                        continue;
+                    }
+                }
+                _ => self.number()?,
+            }
+            loop {
+                let Some(&close) = self.open.last() else { return Ok(start..self.at) };
+                if self.eat(b',') {
+                    self.begin_item(close)?;
+                    break;
+                }
+                self.expect(close)?;
+                self.open.pop();
+            }
+        }
+    }
+
+    /// Passes over an object. `member` gets each key, with its quotes, and must consume the value.
+    pub fn object(
+        &mut self,
+        mut member: impl FnMut(&mut Self, Span) -> Result<(), Invalid>,
+    ) -> Result<Span, Invalid> {
+        self.container(b'{', b'}', |scanner| {
+            let key = scanner.key()?;
+            member(scanner, key)
+        })
+    }
+
+    /// Passes over an array, and counts its elements. `element` must consume each.
+    pub fn array(
+        &mut self,
+        mut element: impl FnMut(&mut Self) -> Result<(), Invalid>,
+    ) -> Result<usize, Invalid> {
+        let mut count = 0;
+        self.container(b'[', b']', |scanner| {
+            count += 1;
+            element(scanner)
+        })?;
+        Ok(count)
+    }
+
+    fn container(
+        &mut self,
+        open: u8,
+        close: u8,
+        mut item: impl FnMut(&mut Self) -> Result<(), Invalid>,
+    ) -> Result<Span, Invalid> {
+        self.expect(open)?;
+        let start = self.at - 1;
+        if !self.eat(close) {
+            item(self)?;
+            while self.eat(b',') {
+                item(self)?;
+            }
+            self.expect(close)?;
+        }
+        Ok(start..self.at)
+    }
+
+    fn begin_item(&mut self, close: u8) -> Result<(), Invalid> {
+        if close == b'}' {
+            self.key()?;
+        }
+        Ok(())
+    }
+
+    fn key(&mut self) -> Result<Span, Invalid> {
+        self.peek();
+        let start = self.at;
+        self.string()?;
+        let key = start..self.at;
+        self.expect(b':')?;
+        Ok(key)
+    }
+
+    fn string(&mut self) -> Result<(), Invalid> {
+        self.expect(b'"')?;
+        loop {
+            self.at += plain_run(&self.json[self.at..]);
+            match &self.json[self.at..] {
+                [b'"', ..] => {
+                    self.at += 1;
+                    return Ok(());
+                }
+                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => self.at += 2,
+                [b'\\', b'u', a, b, c, d, ..]
+                    if [a, b, c, d].into_iter().all(u8::is_ascii_hexdigit) =>
+                {
+                    self.at += 6;
+                }
+                _ => return Err(Invalid(self.at)),
+            }
+        }
+    }
+
+    fn number(&mut self) -> Result<(), Invalid> {
+        self.take(b"-");
+        if !self.take(b"0") {
+            self.digits()?;
+        }
+        if self.take(b".") {
+            self.digits()?;
+        }
+        if self.take(b"eE") {
+            self.take(b"+-");
+            self.digits()?;
+        }
+        Ok(())
+    }
+
+    fn digits(&mut self) -> Result<(), Invalid> {
+        let count = self.json[self.at..].iter().take_while(|b| b.is_ascii_digit()).count();
+        self.at += count;
+        if count == 0 { Err(Invalid(self.at)) } else { Ok(()) }
+    }
+
+    fn word(&mut self, word: &[u8]) -> Result<(), Invalid> {
+        if !self.json[self.at..].starts_with(word) {
+            return Err(Invalid(self.at));
+        }
+        self.at += word.len();
+        Ok(())
+    }
+
+    /// Consumes the very next byte if it is one of `bytes`.
+    fn take(&mut self, bytes: &[u8]) -> bool {
+        let found = self.json.get(self.at).is_some_and(|b| bytes.contains(b));
+        self.at += usize::from(found);
+        found
+    }
+
+    /// Consumes the next token if it is `byte`.
+    fn eat(&mut self, byte: u8) -> bool {
+        let found = self.peek() == Some(byte);
+        self.at += usize::from(found);
+        found
+    }
+
+    fn expect(&mut self, byte: u8) -> Result<(), Invalid> {
+        if self.eat(byte) { Ok(()) } else { Err(Invalid(self.at)) }
+    }
+}
+
+/// How many bytes come before the first quote, backslash or control character.
+fn plain_run(bytes: &[u8]) -> usize {
+    const ONES: u64 = u64::MAX / 255;
+    let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word;
+    let (words, tail) = bytes.as_chunks::<8>();
+    for (index, word) in words.iter().enumerate() {
+        // Sets the top bit of each byte that stops the run. Bits above the first may be wrong.
+        let word = u64::from_le_bytes(*word);
+        let stops = (below(word, 0x20)
+            | below(word ^ (ONES * u64::from(b'"')), 1)
+            | below(word ^ (ONES * u64::from(b'\\')), 1))
+            & (ONES << 7);
+        if stops != 0 {
+            return index * 8 + stops.trailing_zeros() as usize / 8;
+        }
+    }
+    words.len() * 8 + tail.iter().take_while(|&&b| b >= 0x20 && b != b'"' && b != b'\\').count()
+}
+
+/// One value inside a document that was already validated.
+#[derive(Clone, Copy, Debug)]
+pub struct Raw<'a> {
+    bytes: &'a [u8],
+    offset: usize,
+}
+
+impl<'a> Raw<'a> {
+    /// The whole of `document`.
+    pub fn new(document: &'a [u8]) -> Self {
+        Self { bytes: document, offset: 0 }
+    }
+
+    pub fn bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// Where the value lies in its document.
+    pub fn span(self) -> Span {
+        self.offset..self.offset + self.bytes.len()
+    }
+
+    pub fn slice(self, span: Span) -> Self {
+        Self { offset: self.offset + span.start, bytes: &self.bytes[span] }
+    }
+
+    pub fn is_object(self) -> bool {
+        self.bytes.starts_with(b"{")
+    }
+
+    pub fn is_null(self) -> bool {
+        self.bytes == b"null"
+    }
+
+    /// The text of a string, with its escapes decoded.
+    pub fn as_str(self) -> Option<Cow<'a, str>> {
+        let inner = self.bytes.strip_prefix(b"\"")?.strip_suffix(b"\"")?;
+        if inner.contains(&b'\\') {
+            serde_json::from_slice(self.bytes).ok().map(Cow::Owned)
+        } else {
+            str::from_utf8(inner).ok().map(Cow::Borrowed)
+        }
+    }
+
+    pub fn as_i64(self) -> Option<i64> {
+        str::from_utf8(self.bytes).ok()?.parse().ok()
+    }
+
+    /// Calls `member` with each key and value of an object. Anything else has none.
+    pub fn for_each_member(self, mut member: impl FnMut(Self, Self)) {
+        let _not_an_object = Scanner::new(self.bytes).object(|scanner, key| {
+            member(self.slice(key), self.slice(scanner.value()?));
+            Ok(())
+        });
+    }
+
+    /// The member called `name`. Like most parsers, it takes the last of several.
+    pub fn get(self, name: &str) -> Option<Self> {
+        let mut found = None;
+        self.for_each_member(|key, value| {
+            if key.as_str().as_deref() == Some(name) {
+                found = Some(value);
+            }
+        });
+        found
+    }
+
+    /// The elements of an array.
+    pub fn elements(self) -> Result<Vec<Self>, Invalid> {
+        let mut elements = Vec::new();
+        let mut scanner = Scanner::new(self.bytes);
+        scanner.array(|scanner| {
+            elements.push(self.slice(scanner.value()?));
+            Ok(())
+        })?;
+        scanner.finish()?;
+        Ok(elements)
+    }
+}
+
+/// `items`, separated by commas, between a pair of brackets.
+pub fn enclose<T: AsRef<[u8]>>(brackets: &[u8; 2], items: impl IntoIterator<Item = T>) -> Vec<u8> {
+    let mut json = vec![brackets[0]];
+    for item in items {
+        if json.len() > 1 {
+            json.push(b',');
+        }
+        json.extend_from_slice(item.as_ref());
+    }
+    json.push(brackets[1]);
+    json
+}

@@ -1,0 +1,47 @@
+//! The names and numbers of MCP that the node acts on.
+
+pub const INITIALIZE: &str = "initialize";
+pub const INITIALIZED: &str = "notifications/initialized";
+pub const DISCOVER: &str = "server/discover";
+pub const LISTEN: &str = "subscriptions/listen";
+pub const CALL_TOOL: &str = "tools/call";
+pub const LIST_TOOLS: &str = "tools/list";
+pub const CANCELLED: &str = "notifications/cancelled";
+pub const PROGRESS: &str = "notifications/progress";
+pub const LOG: &str = "notifications/message";
+
+/// The revisions that begin with `initialize`, oldest first.
+pub const SESSION_REVISIONS: [&str; 4] = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"];
+/// The revision in which each request stands alone.
+pub const SESSIONLESS_REVISION: &str = "2026-07-28";
+
+/// Keys of `_meta`.
+pub mod meta {
+    pub const VERSION: &str = "io.modelcontextprotocol/protocolVersion";
+    pub const CLIENT_INFO: &str = "io.modelcontextprotocol/clientInfo";
+    pub const CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
+    pub const LOG_LEVEL: &str = "io.modelcontextprotocol/logLevel";
+    pub const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
+}
+
+/// JSON-RPC error codes.
+pub mod code {
+    pub const PARSE_ERROR: i32 = -32700;
+    pub const INVALID_REQUEST: i32 = -32600;
+    pub const METHOD_NOT_FOUND: i32 = -32601;
+    pub const INVALID_PARAMS: i32 = -32602;
+    pub const HEADER_MISMATCH: i32 = -32020;
+    pub const MISSING_CAPABILITY: i32 = -32021;
+    pub const UNSUPPORTED_VERSION: i32 = -32022;
+
+    /// The node's own errors lie outside the range that MCP reserves, and end in the HTTP status
+    /// of the same meaning.
+    pub const fn for_status(status: u16) -> i32 {
+        -31000 - status as i32
+    }
+
+    pub const SESSION_ENDED: i32 = for_status(404);
+    pub const OVER_QUOTA: i32 = for_status(429);
+    pub const BACKEND_FAILED: i32 = for_status(502);
+    pub const TIMED_OUT: i32 = for_status(504);
+}

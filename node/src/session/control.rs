@@ -1,0 +1,119 @@
+//! What both ends of a session share: how it ends, and whether a client is attending to it.
+
+use std::{
+    fmt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::End;
+
+/// Names a session, spare, probe or bridge in listings and logs. It is not a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+pub struct SessionId(pub u64);
+
+impl SessionId {
+    pub fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+impl fmt::Display for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone)]
+pub struct Control(Arc<Shared>);
+
+struct Shared {
+    end: OnceLock<End>,
+    ended: CancellationToken,
+    released: CancellationToken,
+    presence: Mutex<Presence>,
+}
+
+struct Presence {
+    holds: usize,
+    since: Instant,
+    hung_up: bool,
+}
+
+impl Control {
+    pub(super) fn new() -> Self {
+        Self(Arc::new(Shared {
+            end: OnceLock::new(),
+            ended: CancellationToken::new(),
+            released: CancellationToken::new(),
+            presence: Mutex::new(Presence { holds: 0, since: Instant::now(), hung_up: false }),
+        }))
+    }
+
+    /// Ends the session. The first reason stands, and is returned.
+    pub fn end(&self, end: End) -> End {
+        let end = self.0.end.get_or_init(|| end).clone();
+        self.0.ended.cancel();
+        end
+    }
+
+    pub fn reason(&self) -> Option<&End> {
+        self.0.end.get()
+    }
+
+    pub async fn ended(&self) -> End {
+        self.0.ended.cancelled().await;
+        self.0.end.wait().clone()
+    }
+
+    /// Waits until a new session could have this one's slot and place in a quota.
+    pub async fn released(&self) {
+        self.0.released.cancelled().await;
+    }
+
+    pub(super) fn release(&self) {
+        self.0.released.cancel();
+    }
+
+    /// Says that a client is attending, so that the session neither expires nor is evicted.
+    /// A front holds it for as long as a stream to the client is open.
+    pub fn hold(&self) -> Hold {
+        let mut presence = self.0.presence.lock();
+        presence.holds += 1;
+        presence.hung_up = false;
+        Hold(self.clone())
+    }
+
+    /// Notes that the client closed its standing stream, which is how most clients leave.
+    pub fn hang_up(&self) {
+        self.0.presence.lock().hung_up = true;
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        self.0.presence.lock().hung_up
+    }
+
+    /// When the last hold was dropped; `None` while there is one.
+    pub fn unattended_since(&self) -> Option<Instant> {
+        let presence = self.0.presence.lock();
+        (presence.holds == 0).then_some(presence.since)
+    }
+}
+
+/// See [`Control::hold`].
+pub struct Hold(Control);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut presence = self.0.0.presence.lock();
+        presence.holds -= 1;
+        presence.since = Instant::now();
+    }
+}

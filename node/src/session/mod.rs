@@ -1,0 +1,94 @@
+//! A session: a bounded two-way pipe of messages between one front and one backend.
+//!
+//! Everything in the node meets at this type, so that any front works with any backend.
+
+mod control;
+mod outcome;
+pub mod queue;
+
+use std::task::{Context, Poll, ready};
+
+pub use self::{
+    control::{Control, Hold, SessionId},
+    outcome::{End, EndReason, Refusal, RefusalKind},
+};
+use crate::message::Message;
+
+/// The front's end of the pipe.
+pub struct Session {
+    /// Dropping every clone finishes the input: pending replies still come.
+    pub input: queue::Sender,
+    /// Dropping this ends the session.
+    pub output: Output,
+    pub control: Control,
+}
+
+/// The backend's end of the pipe.
+pub struct Backend {
+    /// Yields `None` once the front has finished its input.
+    pub input: queue::Receiver,
+    /// Drop every clone after the last message, and after ending the session with a reason.
+    pub output: queue::Sender,
+    pub control: Control,
+    /// Drop this once whatever the session held is free, or is sure to be within seconds.
+    pub lease: Lease,
+}
+
+/// How a session begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Era {
+    /// With `initialize`, or in a way that the front cannot know yet.
+    Any,
+    /// With a request of the revision that has no sessions.
+    Sessionless,
+}
+
+pub fn pipe() -> (Session, Backend) {
+    let control = Control::new();
+    let (input, inbox) = queue::bounded();
+    let (outbox, output) = queue::bounded();
+    let output = Output { messages: output, control: control.clone() };
+    let lease = Lease(control.clone());
+    (
+        Session { input, output, control: control.clone() },
+        Backend { input: inbox, output: outbox, control, lease },
+    )
+}
+
+pub struct Output {
+    messages: queue::Receiver,
+    control: Control,
+}
+
+impl Output {
+    /// The backend's next message, or, after its last, why the session ended. Cancel-safe.
+    pub async fn recv(&mut self) -> Result<Message, End> {
+        std::future::poll_fn(|cx| self.poll_recv(cx)).await
+    }
+
+    pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message, End>> {
+        let message = ready!(self.messages.poll_recv(cx));
+        Poll::Ready(message.ok_or_else(|| self.control.end(End::lost())))
+    }
+
+    /// A message that is already waiting, for a writer that gathers several into one write.
+    pub fn try_recv(&mut self) -> Option<Message> {
+        self.messages.try_recv()
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        self.control.end(End::closed());
+    }
+}
+
+/// See [`Control::released`].
+pub struct Lease(Control);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.end(End::lost());
+        self.0.release();
+    }
+}

@@ -1,0 +1,36 @@
+//! Makes other people's text safe to show.
+
+/// At most `max` characters of `text` on one line, with nothing that a terminal would act on.
+pub fn plain(text: &str, max: usize) -> String {
+    let mut chars = text.chars().map(|c| match c {
+        '\n' | '\r' | '\t' | '\u{2028}' | '\u{2029}' => ' ',
+        // Bidirectional controls reorder what a reader sees.
+        '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => '\u{fffd}',
+        c if c.is_control() => '\u{fffd}',
+        c => c,
+    });
+    let mut plain: String = chars.by_ref().take(max).collect();
+    if chars.next().is_some() {
+        plain.push('…');
+    }
+    plain
+}
+
+/// An error with each of its causes, on one line.
+pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut parts: Vec<String> =
+        std::iter::successors(Some(error), |e| e.source()).map(ToString::to_string).collect();
+    parts.dedup_by(|cause, outer| outer.contains(cause.as_str()));
+    parts.join(": ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::plain;
+
+    #[test]
+    fn plain_text_is_bounded_and_inert() {
+        assert_eq!(plain("a\nb\x1b[2J\u{202e}c", 20), "a b\u{fffd}[2J\u{fffd}c");
+        assert_eq!(plain("ééééé", 3), "ééé…");
+    }
+}
