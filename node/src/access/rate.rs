@@ -23,7 +23,7 @@ impl Bucket {
         let (mut full_at, now) = (self.0.lock(), Instant::now());
         let next = full_at.map_or(now, |at| at.max(now)) + cost;
         if next > now + BURST {
-            return Err(RefusalKind::OverQuota
+            return Err(RefusalKind::OverRate
                 .because(format!("over the limit of {per_second} {what} a second: slow down")));
         }
         *full_at = Some(next);

@@ -2,6 +2,7 @@
 
 pub const INITIALIZE: &str = "initialize";
 pub const INITIALIZED: &str = "notifications/initialized";
+pub const PING: &str = "ping";
 pub const DISCOVER: &str = "server/discover";
 pub const LISTEN: &str = "subscriptions/listen";
 pub const CALL_TOOL: &str = "tools/call";
@@ -43,5 +44,7 @@ pub mod code {
     pub const SESSION_ENDED: i32 = for_status(404);
     pub const OVER_QUOTA: i32 = for_status(429);
     pub const BACKEND_FAILED: i32 = for_status(502);
+    /// The request never reached the server, so another session may take it.
+    pub const DRAINING: i32 = for_status(503);
     pub const TIMED_OUT: i32 = for_status(504);
 }

@@ -21,7 +21,10 @@ pub enum RefusalKind {
     Forbidden,
     /// No such target. A partner gets this for what it was not granted, too.
     Unknown,
+    /// Too many sessions at once.
     OverQuota,
+    /// Too many sessions or requests a second. Ending a session would not help.
+    OverRate,
     Full,
     Draining,
     Failed,
@@ -41,6 +44,7 @@ impl RefusalKind {
             Self::Forbidden => "forbidden",
             Self::Unknown => "unknown_target",
             Self::OverQuota => "over_quota",
+            Self::OverRate => "over_rate",
             Self::Full => "full",
             Self::Draining => "draining",
             Self::Failed => "failed",
@@ -55,7 +59,7 @@ impl RefusalKind {
             Self::Unauthenticated => 401,
             Self::Forbidden => 403,
             Self::Unknown => 404,
-            Self::OverQuota => 429,
+            Self::OverQuota | Self::OverRate => 429,
             Self::Failed | Self::Unreachable => 502,
             Self::Full | Self::Draining => 503,
         }

@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 
 use crate::message::Message;
 
@@ -36,23 +36,40 @@ pub struct Closed(pub Message);
 impl Sender {
     /// Waits for room. Senders are served in order, and a cancelled send sends nothing.
     pub async fn send(&self, message: Message) -> Result<(), Closed> {
-        let Ok(room) = self.room.acquire_many(cost(&message)).await else {
-            return Err(Closed(message));
-        };
-        room.forget();
-        // The least cost of a message means that room in bytes is also room in the channel.
-        self.messages.try_send(message).map_err(|refused| Closed(refused.into_inner()))
+        match self.reserve(&message).await {
+            Some(room) => room.send(message),
+            None => Err(Closed(message)),
+        }
+    }
+
+    /// Waits for room for `message`, so that sending it cannot be interrupted. `None` if closed.
+    pub async fn reserve(&self, message: &Message) -> Option<Room<'_>> {
+        let permit = self.room.acquire_many(cost(message)).await.ok()?;
+        Some(Room { messages: &self.messages, permit })
     }
 
     /// Gives the message back if the queue is full or closed.
     pub fn try_send(&self, message: Message) -> Result<(), Message> {
-        let Ok(room) = self.room.try_acquire_many(cost(&message)) else { return Err(message) };
-        room.forget();
-        self.messages.try_send(message).map_err(|refused| refused.into_inner())
+        let Ok(permit) = self.room.try_acquire_many(cost(&message)) else { return Err(message) };
+        Room { messages: &self.messages, permit }.send(message).map_err(|Closed(message)| message)
     }
 
     pub fn is_closed(&self) -> bool {
         self.messages.is_closed()
+    }
+}
+
+pub struct Room<'a> {
+    messages: &'a mpsc::Sender<Message>,
+    permit: SemaphorePermit<'a>,
+}
+
+impl Room<'_> {
+    /// Takes the message that the room was reserved for.
+    pub fn send(self, message: Message) -> Result<(), Closed> {
+        self.permit.forget();
+        // The least cost of a message means that room in bytes is also room in the channel.
+        self.messages.try_send(message).map_err(|refused| Closed(refused.into_inner()))
     }
 }
 
@@ -73,6 +90,12 @@ impl Receiver {
 
     pub fn try_recv(&mut self) -> Option<Message> {
         self.messages.try_recv().ok().inspect(|message| self.make_room(message))
+    }
+
+    /// Refuses further messages. Those already queued can still be received.
+    pub fn close(&mut self) {
+        self.room.close();
+        self.messages.close();
     }
 
     fn make_room(&self, message: &Message) {
