@@ -1,6 +1,6 @@
 //! Validated names of services, partners and clients, and the targets made of them.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -101,4 +101,13 @@ impl fmt::Display for Target {
         }
         write!(f, "{}", self.service)
     }
+}
+
+/// Each name whose record differs, with the record before and after.
+pub fn differences<'a, T: PartialEq>(
+    old: &'a BTreeMap<Name, T>,
+    new: &'a BTreeMap<Name, T>,
+) -> impl Iterator<Item = (&'a Name, Option<&'a T>, Option<&'a T>)> {
+    let names = old.keys().chain(new.keys().filter(|name| !old.contains_key(name)));
+    names.map(|name| (name, old.get(name), new.get(name))).filter(|(_, old, new)| old != new)
 }

@@ -12,7 +12,7 @@ use wildmatch::WildMatch;
 use super::{Caller, Invite};
 use crate::{
     config::{Client, Config, Origin, Partner, Scope},
-    name::{Name, Target},
+    name::{Name, Target, differences},
     secret::sha256,
     session::{Refusal, RefusalKind},
     store::{ChangeError, Store, StoreError, Table, Writer},
@@ -78,6 +78,12 @@ impl State {
         let now = SystemTime::now();
         let grants = &self.partners.get(partner)?.grants;
         grants.iter().filter_map(|grant| grant.expires).filter(|&at| at > now).min()
+    }
+
+    /// Every service that a partner or an invite has a grant on.
+    pub fn granted_services(&self) -> Vec<Name> {
+        let partners = self.partners.values().chain(self.invites.values().map(|i| &i.terms));
+        partners.flat_map(|partner| &partner.grants).map(|grant| grant.service.clone()).collect()
     }
 
     pub(super) fn load(store: &Store) -> Result<Self, StoreError> {
@@ -182,15 +188,6 @@ impl State {
             telemetry.changed(change, &Caller::Client(name.clone()), after.map(terms));
         }
     }
-}
-
-/// Each name whose record differs, with the record before and after.
-fn differences<'a, T: PartialEq>(
-    old: &'a BTreeMap<Name, T>,
-    new: &'a BTreeMap<Name, T>,
-) -> impl Iterator<Item = (&'a Name, Option<&'a T>, Option<&'a T>)> {
-    let names = old.keys().chain(new.keys().filter(|name| !old.contains_key(name)));
-    names.map(|name| (name, old.get(name), new.get(name))).filter(|(_, old, new)| old != new)
 }
 
 fn save<T: PartialEq + Serialize>(

@@ -51,6 +51,12 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         }
     }
 
+    /// Goes on from the same place with another source, made from the old one.
+    pub fn finish_with<S>(self, replace: impl FnOnce(R) -> S) -> Lines<S> {
+        let Self { reader, buffer, searched, limit } = self;
+        Lines { reader: replace(reader), buffer, searched, limit }
+    }
+
     fn take(&mut self, terminator: usize) -> Bytes {
         let length = std::mem::take(&mut self.searched);
         let mut line = self.buffer.split_to(length + terminator);

@@ -1,0 +1,110 @@
+//! Reads the config file again and applies it, whole or not at all.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use crate::{
+    config::{Config, ConfigError, ServiceSpec},
+    name::Name,
+    service::Registry,
+    store::{self, ChangeError},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReloadError {
+    #[error("the node was started without --config, so there is no file to reload")]
+    NoFile,
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Change(#[from] ChangeError),
+}
+
+pub struct Reloaded {
+    /// A line for each service, partner and client that is different.
+    pub changes: Vec<String>,
+    /// The tables whose new settings only a restart applies.
+    pub needs_restart: Vec<&'static str>,
+}
+
+/// Where a node's config comes from.
+#[derive(Clone)]
+pub struct Source {
+    pub path: Option<PathBuf>,
+    /// A service that the command line adds to the file's.
+    pub extra: Option<(Name, ServiceSpec)>,
+}
+
+impl Source {
+    pub fn load(&self) -> Result<Config, ConfigError> {
+        let mut config = self.path.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        if let Some((name, spec)) = self.extra.clone() {
+            config.services.entry(name).or_insert(spec);
+        }
+        Ok(config)
+    }
+}
+
+pub struct Reloader {
+    source: Source,
+    /// The settings that the node started with, and still runs on.
+    initial: Arc<Config>,
+    current: Mutex<Arc<Config>>,
+    reloading: tokio::sync::Mutex<()>,
+    registry: Arc<Registry>,
+}
+
+impl Reloader {
+    pub fn new(source: Source, initial: Arc<Config>, registry: Arc<Registry>) -> Arc<Self> {
+        let (current, reloading) = (Mutex::new(initial.clone()), Default::default());
+        Arc::new(Self { source, initial, current, reloading, registry })
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        self.source.path.as_deref()
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.current.lock().clone()
+    }
+
+    pub async fn reload(&self) -> Result<Reloaded, ReloadError> {
+        self.try_reload()
+            .await
+            .inspect(|Reloaded { changes, needs_restart }| {
+                info!(?changes, ?needs_restart, "config reloaded");
+            })
+            .inspect_err(|error| warn!(%error, "reload failed; the old config stays"))
+    }
+
+    async fn try_reload(&self) -> Result<Reloaded, ReloadError> {
+        self.path().ok_or(ReloadError::NoFile)?;
+        let _reloading = self.reloading.lock().await;
+        let source = self.source.clone();
+        let new = Arc::new(store::blocking(move || source.load()).await?);
+        self.registry.apply(new.clone()).await?;
+        let old = std::mem::replace(&mut *self.current.lock(), new.clone());
+        let changes = changes("service", &old.services, &new.services)
+            .chain(changes("partner", &old.partners, &new.partners))
+            .chain(changes("client", &old.clients, &new.clients));
+        Ok(Reloaded { changes: changes.collect(), needs_restart: new.needs_restart(&self.initial) })
+    }
+}
+
+fn changes<T: PartialEq>(
+    kind: &str,
+    old: &BTreeMap<Name, T>,
+    new: &BTreeMap<Name, T>,
+) -> impl Iterator<Item = String> {
+    crate::name::differences(old, new).map(move |(name, before, after)| match (before, after) {
+        (None, _) => format!("{kind} {name}: added"),
+        (_, None) => format!("{kind} {name}: removed"),
+        _ => format!("{kind} {name}: changed"),
+    })
+}

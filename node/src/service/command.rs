@@ -1,0 +1,214 @@
+//! The command backend: one supervised process for one session, from spawn to reap.
+
+use std::{
+    convert::Infallible,
+    io::{self, IoSlice},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::{
+    io::AsyncWriteExt,
+    net::unix::pipe,
+    sync::oneshot,
+    time::{sleep, timeout},
+};
+
+use super::slots::Slot;
+use crate::{
+    config::{NodeConfig, ServiceSpec},
+    message::{LineError, Lines, Packet},
+    name::Name,
+    process::{Pipes, Processes, Tree},
+    session::{Backend, End, EndReason, SessionId, queue},
+};
+
+/// How long a server may go on after its input was finished, or its output closed.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// What a process tree holds from before its spawn until it is reaped.
+pub struct Claim {
+    pub service: Slot,
+    pub node: Slot,
+}
+
+impl Claim {
+    pub fn mark_brief(&self) {
+        self.service.mark_brief();
+        self.node.mark_brief();
+    }
+}
+
+pub struct Command {
+    pub name: Name,
+    pub spec: Arc<ServiceSpec>,
+    pub limits: NodeConfig,
+    pub processes: Arc<Processes>,
+}
+
+impl Command {
+    /// `adoption` names the session, at once or when one takes this spare.
+    pub async fn serve(
+        self: Arc<Self>,
+        backend: Backend,
+        claim: Arc<Claim>,
+        mut adoption: oneshot::Receiver<SessionId>,
+    ) {
+        let Backend { input, output, control, lease } = backend;
+        let session = adoption.try_recv().ok();
+        let (tree, pipes) = match self.processes.spawn(&self.name, &self.spec, session).await {
+            Ok(started) => started,
+            Err(error) => {
+                // The cause names this machine's paths, so it goes where partners do not see it.
+                let end = EndReason::Failed.because("the server could not be started");
+                control.end(End { stderr: Some(format!("slotmesh: {error}").into()), ..end });
+                return drop(claim);
+            }
+        };
+        let adopt = async {
+            if session.is_none()
+                && let Ok(id) = adoption.await
+            {
+                tree.adopt(id);
+            }
+            std::future::pending::<Infallible>().await
+        };
+        let end = tokio::select! {
+            end = control.ended() => end,
+            end = self.pump(&tree, pipes, input, &output) => end,
+            never = adopt => match never {},
+        };
+        let reason = control.end(end).reason;
+        claim.mark_brief();
+        drop((output, lease));
+        tree.stop(reason).await;
+        // Freed last, so the limit also counts processes that are still exiting.
+        drop(claim);
+    }
+
+    /// Moves messages until the session is over. Neither direction can stall the other.
+    async fn pump(
+        &self,
+        tree: &Tree,
+        Pipes { stdin, stdout }: Pipes,
+        input: queue::Receiver,
+        output: &queue::Sender,
+    ) -> End {
+        let with_stderr = |end| End { stderr: tree.stderr_tail(), ..end };
+        let feed = async {
+            match self.feed(input, stdin).await {
+                Ok(()) => {
+                    sleep(LAST_WORDS).await;
+                    End::closed()
+                }
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                    let stall = self.limits.stall_timeout;
+                    let cause = format!("the server read no input for {stall} (stall_timeout)");
+                    with_stderr(EndReason::Stalled.because(cause))
+                }
+                Err(_) => {
+                    // Most likely it exited, and its last replies and status are still to come.
+                    if timeout(LAST_WORDS, tree.exited()).await.is_ok() {
+                        std::future::pending::<()>().await;
+                    }
+                    with_stderr(EndReason::Failed.because("the server closed its input"))
+                }
+            }
+        };
+        tokio::select! {
+            end = feed => end,
+            end = self.collect(tree, stdout, output) => end.unwrap_or_else(with_stderr),
+        }
+    }
+
+    async fn feed(&self, mut input: queue::Receiver, mut stdin: pipe::Sender) -> io::Result<()> {
+        while let Some(message) = input.recv().await {
+            let mut line = [IoSlice::new(message.bytes()), IoSlice::new(b"\n")];
+            let mut rest = &mut line[..];
+            while !rest.is_empty() {
+                let written = timeout(self.limits.stall_timeout.get(), stdin.write_vectored(rest));
+                let written = written.await??;
+                IoSlice::advance_slices(&mut rest, written);
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes on the server's messages. `Ok` is its exit; `Err` is a fault while it still runs.
+    async fn collect(
+        &self,
+        tree: &Tree,
+        stdout: pipe::Receiver,
+        output: &queue::Sender,
+    ) -> Result<End, End> {
+        let limit = self.limits.max_message_size;
+        let mut lines = Lines::new(stdout, limit.bytes());
+        let too_long = || {
+            let cause = format!("the server wrote a line of more than {limit} (max_message_size)");
+            EndReason::Limit.because(cause)
+        };
+        let mut exited = std::pin::pin!(tree.exited());
+        let end = loop {
+            let line = tokio::select! {
+                biased;
+                end = &mut exited => break end,
+                line = lines.next() => line,
+            };
+            match line {
+                Ok(Some(line)) => pass_on(line, tree, output).await,
+                Err(LineError::TooLong(_)) => return Err(too_long()),
+                Ok(None) | Err(LineError::Io(_)) => {
+                    let closed = |_| EndReason::Failed.because("the server closed its output");
+                    return timeout(LAST_WORDS, exited).await.map_err(closed);
+                }
+            }
+        };
+        // A helper may hold the pipe open, so this takes what is in it now and does not wait.
+        let mut rest = lines.finish_with(|stdout| {
+            let mut unread = vec![0; rustix::io::ioctl_fionread(&stdout).unwrap_or(0) as usize];
+            let read = rustix::io::read(&stdout, &mut unread).unwrap_or(0);
+            unread.truncate(read);
+            io::Cursor::new(unread)
+        });
+        while let Some(line) = rest.next().await.map_err(|_| too_long())? {
+            pass_on(line, tree, output).await;
+        }
+        Ok(end)
+    }
+}
+
+async fn pass_on(line: Bytes, tree: &Tree, output: &queue::Sender) {
+    let messages = match Packet::parse(line.slice_ref(without_colour(&line))) {
+        Ok(packet) => packet.messages,
+        Err(error) => {
+            let reply = error.in_place_of_reply();
+            if reply.is_some() {
+                tree.note(&error.to_string());
+            } else if !line.trim_ascii().is_empty() {
+                tree.note(&String::from_utf8_lossy(&line[..line.len().min(1024)]));
+            }
+            reply.into_iter().collect()
+        }
+    };
+    for message in messages {
+        // A closed queue means that the session has ended, which `serve` is about to see.
+        drop(output.send(message).await);
+    }
+}
+
+/// Strips the colour codes that a banner or a logger left around a message.
+fn without_colour(line: &[u8]) -> &[u8] {
+    let mut line = line.trim_ascii();
+    while let Some(code) = line.strip_prefix(b"\x1b[")
+        && let Some(last) = code.iter().position(u8::is_ascii_alphabetic)
+    {
+        line = &code[last + 1..];
+    }
+    while line.ends_with(b"m")
+        && let Some(escape) = memchr::memrchr(0x1b, line)
+    {
+        line = &line[..escape];
+    }
+    line
+}

@@ -1,0 +1,112 @@
+//! When a service is probed: at its start, with back-off after a failure, and rarely otherwise.
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Mutex as Turn, OwnedMutexGuard},
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
+
+use super::{
+    Health, Offer, Role,
+    offering::Offering,
+    probe::{self, ProbeError},
+};
+use crate::{access::Caller, config::ServiceSpec, name::Target, session::Era};
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LAST_RETRY: Duration = Duration::from_secs(60);
+/// Keeps the tool list and the health of an unused service from going stale for good.
+const ROUTINE: Duration = Duration::from_secs(3600);
+/// The least time between probes that failing sessions can cause.
+const REST: Duration = Duration::from_secs(3);
+
+impl Offering {
+    /// Probes for as long as it is polled.
+    pub async fn monitor(&self) {
+        let mut retry = FIRST_RETRY;
+        let mut healthy = self.started.initialized();
+        loop {
+            if !healthy {
+                healthy = self.probe().await;
+            }
+            let _ = self.started.set(());
+            if healthy {
+                sleep(REST).await;
+                let _routine = timeout(ROUTINE, self.suspect.notified()).await;
+                (healthy, retry) = (false, FIRST_RETRY);
+            } else {
+                sleep(retry).await;
+                retry = (retry * 2).min(LAST_RETRY);
+            }
+        }
+    }
+
+    /// Probes once, and records what that showed. Returns whether it succeeded.
+    pub async fn probe(&self) -> bool {
+        let service = &self.name;
+        let finding = match self.examine().await {
+            Ok(offer) => Ok(offer),
+            Err(ProbeError::Failed(end)) => Err(end),
+            Err(ProbeError::Busy) => return false,
+        };
+        match (&finding, self.health()) {
+            (Ok(_), Health::Healthy) => {}
+            (Ok(offer), _) => info!(%service, tools = offer.tools.len(), "service is healthy"),
+            (Err(end), _) => warn!(%service, reason = ?end.detailed(), "probe failed"),
+        }
+        let healthy = finding.is_ok();
+        self.record(finding);
+        healthy
+    }
+
+    pub async fn examine(&self) -> Result<Offer, ProbeError> {
+        let _alone = match self.health() {
+            Health::Healthy => None,
+            _ => self.shared.first_starts.wait_turn(&self.spec).await,
+        };
+        let open = |era: Era| async move {
+            let sessions = &self.shared.sessions;
+            let permit = sessions.access().authorize(Caller::Node, Target::local(self.name.clone()));
+            let entry = sessions.enter(permit?, Role::Probe, None)?;
+            let backend = self.connect(&entry).await?;
+            Ok(entry.conduct(backend, self.terms(Role::Probe, era)))
+        };
+        probe::examine(open, self.spec.start_timeout.get()).await
+    }
+}
+
+/// Package runners spoil their cache when they install one package twice at once, so services that
+/// run the same package take turns at their first start.
+#[derive(Default)]
+pub struct FirstStarts(Mutex<HashMap<String, Weak<Turn<()>>>>);
+
+impl FirstStarts {
+    async fn wait_turn(&self, spec: &ServiceSpec) -> Option<OwnedMutexGuard<()>> {
+        let package = package(&spec.command)?;
+        let turn = {
+            let mut turns = self.0.lock();
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let turn = turns.get(package).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(package.to_owned(), Arc::downgrade(&turn));
+            turn
+        };
+        Some(turn.lock_owned().await)
+    }
+}
+
+fn package(command: &[String]) -> Option<&str> {
+    const RUNNERS: [&str; 9] = ["npx", "npm", "pnpm", "pnpx", "yarn", "bunx", "uvx", "uv", "pipx"];
+    let (program, arguments) = command.split_first()?;
+    let runner = Path::new(program).file_name()?.to_str()?;
+    let is_verb = |word: &str| ["exec", "dlx", "tool", "run"].contains(&word);
+    let package = arguments.iter().find(|word| !word.starts_with('-') && !is_verb(word));
+    RUNNERS.contains(&runner).then(|| package.map_or(runner, String::as_str))
+}

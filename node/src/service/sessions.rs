@@ -1,0 +1,251 @@
+//! The table of live sessions: quotas, listings, and which session gives way when a pool is full.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{Role, SessionView, Terms, calls::Calls, conductor};
+use crate::{
+    access::{Access, Caller, Permit},
+    config::NodeConfig,
+    name::Target,
+    session::{self, Backend, Control, End, EndReason, Refusal, RefusalKind, Session, SessionId},
+    telemetry::Telemetry,
+};
+
+pub struct Sessions {
+    live: Mutex<HashMap<Target, Vec<Arc<Live>>>>,
+    draining: CancellationToken,
+    tasks: TaskTracker,
+    limits: NodeConfig,
+    access: Arc<Access>,
+    telemetry: Arc<Telemetry>,
+}
+
+pub(super) struct Live {
+    pub id: SessionId,
+    pub role: Role,
+    pub permit: Permit,
+    pub opened: Instant,
+    pub control: Control,
+    pub calls: Mutex<Calls>,
+}
+
+impl Live {
+    /// Ends the session unless it has a call running. No call can begin in between.
+    pub fn end_if_idle(&self, end: End) -> bool {
+        let calls = self.calls.lock();
+        let idle = !calls.is_busy() && self.control.reason().is_none();
+        if idle {
+            self.control.end(end);
+        }
+        idle
+    }
+
+    fn is_open_session(&self) -> bool {
+        self.role == Role::Session && self.control.reason().is_none()
+    }
+}
+
+/// A place in the table, and so in the caller's quota, for a session that has no backend yet.
+pub struct Entry {
+    seat: Seat,
+    front: Session,
+    back: Backend,
+}
+
+/// Leaves the table when dropped.
+pub(super) struct Seat {
+    pub sessions: Arc<Sessions>,
+    pub live: Arc<Live>,
+}
+
+impl Entry {
+    pub fn id(&self) -> SessionId {
+        self.seat.live.id
+    }
+
+    pub fn role(&self) -> Role {
+        self.seat.live.role
+    }
+
+    /// Joins the session to its backend, with a conductor in between.
+    pub fn conduct(self, backend: Session, terms: Terms) -> Session {
+        let Self { seat, front, back } = self;
+        // The wait for a slot does not count as time without a client.
+        drop(front.control.hold());
+        seat.sessions.clone().spawn(conductor::run(seat, terms, back, backend));
+        front
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let (mut table, target) = (self.sessions.live.lock(), self.live.permit.target());
+        if let Some(sessions) = table.get_mut(target) {
+            sessions.retain(|live| live.id != self.live.id);
+            if sessions.is_empty() {
+                table.remove(target);
+            }
+        }
+    }
+}
+
+impl Sessions {
+    pub(super) fn new(
+        limits: NodeConfig,
+        access: Arc<Access>,
+        telemetry: Arc<Telemetry>,
+    ) -> Arc<Self> {
+        let (live, draining, tasks) = Default::default();
+        Arc::new(Self { live, draining, tasks, limits, access, telemetry })
+    }
+
+    /// Takes a place for a new session, if its caller has fewer than `quota` on that target.
+    pub fn enter(
+        self: &Arc<Self>,
+        permit: Permit,
+        role: Role,
+        quota: Option<usize>,
+    ) -> Result<Entry, Refusal> {
+        if self.draining.is_cancelled() {
+            return Err(RefusalKind::Draining.because("the node is stopping"));
+        }
+        let (mut table, target) = (self.live.lock(), permit.target().clone());
+        if let Some(quota) = quota {
+            let own = |live: &&Arc<Live>| {
+                live.permit.caller() == permit.caller() && live.is_open_session()
+            };
+            if table.get(&target).into_iter().flatten().filter(own).count() >= quota {
+                return Err(RefusalKind::OverQuota.because(format!(
+                    "over the limit of {quota} sessions at once on `{target}`: end one first"
+                )));
+            }
+        }
+        let (front, back) = session::pipe();
+        let (id, opened, control) = (SessionId::next(), Instant::now(), front.control.clone());
+        let calls = Mutex::new(Calls::new());
+        let live = Arc::new(Live { id, role, permit, opened, control, calls });
+        table.entry(target).or_default().push(live.clone());
+        Ok(Entry { seat: Seat { sessions: self.clone(), live }, front, back })
+    }
+
+    pub fn list(&self) -> Vec<SessionView> {
+        let view = |live: &Arc<Live>| {
+            let calls = live.calls.lock();
+            SessionView {
+                id: live.id,
+                role: live.role,
+                caller: live.permit.caller().clone(),
+                target: live.permit.target().clone(),
+                age: live.opened.elapsed(),
+                idle: calls.last_activity.elapsed(),
+                in_flight: calls.len(),
+            }
+        };
+        let mut views: Vec<_> = self.live.lock().values().flatten().map(view).collect();
+        views.sort_by_key(|view| view.id);
+        views
+    }
+
+    /// Ends one session for the operator. Returns whether there was one.
+    pub fn end(&self, id: SessionId) -> bool {
+        let found = self.live.lock().values().flatten().find(|live| live.id == id).cloned();
+        let end = EndReason::Stopped.because("the operator ended the session");
+        found.map(|live| live.control.end(end)).is_some()
+    }
+
+    /// Ends the caller's own longest-quiet session on `target`, since many clients never say that
+    /// they have left. Returns whether that made room.
+    pub async fn evict(&self, caller: &Caller, target: &Target) -> bool {
+        let quiet_since = |live: &Live| {
+            let since = live.control.unattended_since()?;
+            let left =
+                live.control.has_hung_up() || since.elapsed() >= self.limits.evict_after.get();
+            (left && live.permit.caller() == caller).then_some(since)
+        };
+        let cause = "the session was quiet, and its client needed the slot for a new one";
+        make_room(self.on(target), quiet_since, cause).await
+    }
+
+    /// Ends the longest-idle session of a caller that holds more than its share of `slots`, for a
+    /// newcomer that does not. Returns whether that made room.
+    pub(super) async fn reclaim_for(&self, entry: &Entry, slots: usize) -> bool {
+        let newcomer = &entry.seat.live.permit;
+        let sessions = self.on(newcomer.target());
+        let mut held = HashMap::<Caller, usize>::new();
+        for live in &sessions {
+            *held.entry(live.permit.caller().clone()).or_default() += 1;
+        }
+        // The newcomer's entry is counted. It is always owed its first session.
+        let count = |caller: &Caller| held.get(caller).copied().unwrap_or(0);
+        let over_share = |caller: &Caller| count(caller) * held.len() > slots;
+        if count(newcomer.caller()) > 1 && over_share(newcomer.caller()) {
+            return false;
+        }
+        let idle_since = |live: &Live| {
+            let (caller, since) = (live.permit.caller(), live.calls.lock().last_activity);
+            let long_idle = since.elapsed() >= self.limits.reclaim_after.get();
+            (long_idle && caller != newcomer.caller() && over_share(caller)).then_some(since)
+        };
+        let cause = "the session was idle, and its caller held more than a fair share of the slots";
+        make_room(sessions, idle_since, cause).await
+    }
+
+    fn on(&self, target: &Target) -> Vec<Arc<Live>> {
+        let table = self.live.lock();
+        table.get(target).into_iter().flatten().filter(|l| l.is_open_session()).cloned().collect()
+    }
+
+    pub fn refused(&self, permit: &Permit, refusal: &Refusal) {
+        // Trying the newer revision first is how a client finds out, and is no fault.
+        if refusal.kind != RefusalKind::OlderRevision {
+            self.telemetry.refused(permit.caller(), Some(permit.target()), refusal);
+        }
+    }
+
+    /// Runs a task that the node waits for before it stops.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(task);
+    }
+
+    pub fn draining(&self) -> &CancellationToken {
+        &self.draining
+    }
+
+    pub(super) async fn drained(&self) {
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    pub fn limits(&self) -> &NodeConfig {
+        &self.limits
+    }
+
+    pub(super) fn access(&self) -> &Arc<Access> {
+        &self.access
+    }
+
+    pub(super) fn telemetry(&self) -> &Arc<Telemetry> {
+        &self.telemetry
+    }
+}
+
+/// Ends the idle session with the earliest `since`, and waits until its slot can be had.
+async fn make_room(
+    sessions: Vec<Arc<Live>>,
+    since: impl Fn(&Live) -> Option<Instant>,
+    cause: &str,
+) -> bool {
+    let mut candidates: Vec<_> =
+        sessions.into_iter().filter_map(|live| Some((since(&live)?, live))).collect();
+    candidates.sort_by_key(|(since, _)| *since);
+    let end = EndReason::Evicted.because(cause);
+    let Some((_, ended)) = candidates.iter().find(|(_, live)| live.end_if_idle(end.clone())) else {
+        return false;
+    };
+    ended.control.released().await;
+    true
+}
