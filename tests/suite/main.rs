@@ -1,0 +1,3 @@
+//! Tests that drive the real binary, one module a topic. They are one program, so they link once.
+
+mod isolation;
