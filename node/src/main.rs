@@ -7,6 +7,7 @@ mod name;
 mod secret;
 mod session;
 mod store;
+mod telemetry;
 mod text;
 
 fn main() {}

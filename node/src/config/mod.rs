@@ -2,6 +2,7 @@
 
 mod file;
 mod grant;
+mod log;
 mod partner;
 mod service;
 mod units;
@@ -15,6 +16,7 @@ use url::Url;
 pub use self::{
     file::{ConfigError, decode_text},
     grant::{Grant, Scope},
+    log::{LogConfig, LogFormat},
     partner::{Partner, PartnerLimits, Peer},
     service::{Sandbox, ServiceSpec},
     units::{Period, Size},
@@ -163,27 +165,6 @@ impl Default for RelayConfig {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct LogConfig {
-    pub format: LogFormat,
-    /// A level, or a `tracing` filter such as `info,libp2p=debug`.
-    pub level: String,
-}
-
-impl Default for LogConfig {
-    fn default() -> Self {
-        Self { format: LogFormat::Text, level: "info".into() }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuditConfig {
@@ -272,6 +253,11 @@ impl Config {
         ] {
             require((1..=most).contains(&count), key, format!("must be from 1 to {most}"))?;
         }
+        self.log.filter().map_err(|cause| Invalid::new("log.level", cause))?;
+        require(self.audit.max_size.0 >= 64 << 10, "audit.max_size", "must be at least 64 KiB")?;
+        let web = |url: &Url| matches!(url.scheme(), "http" | "https");
+        let collector = self.traces.endpoint.as_ref().is_none_or(web);
+        require(collector, "traces.endpoint", "must start with http:// or https://")?;
         let short = format!("must have at least {MIN_TOKEN} characters");
         if let Some(listen) = admin.listen {
             require(admin.token.is_some(), "admin.listen", "needs `admin.token`")?;

@@ -1,0 +1,180 @@
+//! The audit log: one JSON line for each change of access, refusal, session and call.
+
+mod files;
+mod reader;
+mod throttle;
+mod writer;
+
+use std::{
+    fmt::Display,
+    io,
+    path::Path,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Serialize, Serializer};
+use serde_json::Value;
+
+use self::{files::Journal, throttle::Throttle, writer::Writer};
+pub use self::{
+    files::directory,
+    reader::{Filter, read},
+};
+use super::{
+    recorder::{Finished, Party},
+    spool::Spool,
+};
+use crate::{
+    name::Target,
+    session::{Refusal, RefusalKind},
+    text,
+};
+
+/// About a second of the most calls that a node can carry.
+const QUEUE: usize = 32_768;
+/// What a crash can lose.
+const LINGER: Duration = Duration::from_millis(100);
+const MAX_TEXT: usize = 200;
+
+/// A change in who may do what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Invited,
+    InviteCancelled,
+    Paired,
+    Unpaired,
+    Grants,
+    Token,
+    TokenRevoked,
+}
+
+impl Change {
+    pub(super) fn label(self) -> &'static str {
+        match self {
+            Self::Invited => "invited",
+            Self::InviteCancelled => "invite_cancelled",
+            Self::Paired => "paired",
+            Self::Unpaired => "unpaired",
+            Self::Grants => "grants_changed",
+            Self::Token => "token_set",
+            Self::TokenRevoked => "token_revoked",
+        }
+    }
+}
+
+/// One line. The time comes first, at a fixed width, so that lines sort by it as text.
+#[derive(Serialize)]
+struct Record {
+    #[serde(serialize_with = "rfc3339")]
+    time: SystemTime,
+    event: &'static str,
+    #[serde(flatten)]
+    fields: Event,
+    #[serde(skip)]
+    journal: Journal,
+}
+
+impl Record {
+    fn now(journal: Journal, event: &'static str, fields: Event) -> Self {
+        Self { time: SystemTime::now(), event, fields, journal }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(super) enum Event {
+    Change {
+        subject: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        terms: Option<Value>,
+    },
+    Refusal {
+        caller: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        service: Option<String>,
+        outcome: &'static str,
+        message: String,
+    },
+    Start(Arc<Party>),
+    Request(Finished),
+    End {
+        #[serde(flatten)]
+        party: Arc<Party>,
+        outcome: &'static str,
+        #[serde(serialize_with = "plain")]
+        message: Arc<str>,
+        #[serde(rename = "duration_ms", serialize_with = "millis")]
+        duration: Duration,
+        bytes_in: u64,
+        bytes_out: u64,
+    },
+    /// Stands for lines that were not written.
+    Gap {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        caller: Option<String>,
+        count: u64,
+    },
+}
+
+pub(super) struct Audit {
+    records: Spool<Record>,
+    throttle: Arc<Throttle>,
+}
+
+impl Audit {
+    pub fn start(home: &Path, max_size: u64) -> io::Result<Self> {
+        let throttle = Arc::<Throttle>::default();
+        let writer = Writer::open(home, max_size, throttle.clone())?;
+        Ok(Self { records: Spool::start("audit", QUEUE, LINGER, writer)?, throttle })
+    }
+
+    pub fn record(&self, name: &'static str, event: Event) {
+        // A change is never dropped. Each one waits for the state's disk, which bounds their number.
+        let (journal, weight) = match event {
+            Event::Change { .. } => (Journal::Changes, 0),
+            _ => (Journal::Activity, 1),
+        };
+        self.records.push(Record::now(journal, name, event), weight);
+    }
+
+    pub fn refused(&self, caller: &dyn Display, target: Option<&Target>, refusal: &Refusal) {
+        let stranger = refusal.kind == RefusalKind::Unauthenticated || target.is_none();
+        let known = (!stranger).then(|| caller.to_string());
+        if self.throttle.admits(known.as_deref()) {
+            let event = Event::Refusal {
+                caller: text::plain(&caller.to_string(), MAX_TEXT),
+                service: target.map(Target::to_string),
+                outcome: refusal.kind.label(),
+                message: text::plain(&refusal.message, MAX_TEXT),
+            };
+            let journal = if stranger { Journal::Strangers } else { Journal::Activity };
+            self.records.push(Record::now(journal, "refusal", event), 1);
+        }
+    }
+
+    /// Whether one more refusal of `caller` gets a line. If not, it is counted.
+    pub fn admits(&self, caller: &str) -> bool {
+        self.throttle.admits(Some(caller))
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.records.lost()
+    }
+
+    pub async fn flush(&self) {
+        self.records.flush().await;
+    }
+}
+
+pub(super) fn millis<S: Serializer>(duration: &Duration, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_f64(duration.as_micros() as f64 / 1000.0)
+}
+
+fn rfc3339<S: Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
+    out.collect_str(&humantime::format_rfc3339_micros(*time.max(&SystemTime::UNIX_EPOCH)))
+}
+
+fn plain<S: Serializer>(message: &str, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(&text::plain(message, MAX_TEXT))
+}

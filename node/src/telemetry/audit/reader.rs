@@ -1,0 +1,163 @@
+//! Reads the journals back as one log in order of time, and follows them across rotations.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use futures::{Stream, StreamExt, stream};
+use serde_json::Value;
+use wildmatch::WildMatch;
+
+use super::files::{self, Journal};
+use crate::store;
+
+const POLL: Duration = Duration::from_millis(200);
+/// Bounds the memory that a reader holds, and the work done for one that has gone away.
+const LINES_PER_STEP: usize = 1024;
+
+/// A record must match everything that is set. Each text is a glob.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub event: Option<String>,
+    /// `partner:acme`, or just `acme`. It also matches the changes made to that caller's access.
+    pub caller: Option<String>,
+    pub service: Option<String>,
+    pub tool: Option<String>,
+    pub outcome: Option<String>,
+    pub since: Option<SystemTime>,
+}
+
+impl Filter {
+    fn matches(&self, record: &Value) -> bool {
+        let text = |field: &str| record[field].as_str();
+        let caller = text("caller").or(text("subject"));
+        let name = caller.and_then(|caller| Some(caller.split_once(':')?.1));
+        let time = || humantime::parse_rfc3339(text("time")?).ok();
+        let fits = |glob: &Option<String>, text: Option<&str>| {
+            glob.as_ref().is_none_or(|glob| text.is_some_and(|t| WildMatch::new(glob).matches(t)))
+        };
+        fits(&self.event, text("event"))
+            && (fits(&self.caller, caller) || fits(&self.caller, name))
+            && fits(&self.service, text("service"))
+            && fits(&self.tool, text("tool"))
+            && fits(&self.outcome, text("outcome"))
+            && self.since.is_none_or(|since| time().is_some_and(|time| time >= since))
+    }
+}
+
+/// The records that match, oldest first, without their line ends. An error ends the stream.
+pub fn read(
+    home: &Path,
+    filter: Filter,
+    follow: bool,
+) -> impl Stream<Item = io::Result<String>> + Send + 'static + use<> {
+    let cursors = Journal::ALL.map(|journal| Cursor { journal, file: None, line: Vec::new() });
+    let reader = Reader { directory: files::directory(home), filter, cursors };
+    let steps = stream::unfold(Some((reader, false)), move |state| async move {
+        let (mut reader, wait) = state?;
+        if wait {
+            tokio::time::sleep(POLL).await;
+        }
+        Some(match store::blocking(move || Ok((reader.step()?, reader))).await {
+            Ok((Step { lines, at_end }, reader)) => {
+                let next = (follow || !at_end).then_some((reader, at_end));
+                (lines.into_iter().map(Ok).collect(), next)
+            }
+            Err(error) => (vec![Err(error)], None),
+        })
+    });
+    steps.flat_map(stream::iter)
+}
+
+struct Reader {
+    directory: PathBuf,
+    filter: Filter,
+    cursors: [Cursor; Journal::ALL.len()],
+}
+
+struct Step {
+    lines: Vec<String>,
+    at_end: bool,
+}
+
+impl Reader {
+    fn step(&mut self) -> io::Result<Step> {
+        self.cursors.iter_mut().try_for_each(|cursor| cursor.fill(&self.directory))?;
+        let mut lines = Vec::new();
+        for _ in 0..LINES_PER_STEP {
+            let ready = self.cursors.iter_mut().filter(|cursor| cursor.has_line());
+            let Some(oldest) = ready.min_by(|a, b| a.line.cmp(&b.line)) else {
+                return Ok(Step { lines, at_end: true });
+            };
+            let line = String::from_utf8_lossy(oldest.line.trim_ascii_end());
+            // What a crash left of a line is no record.
+            if serde_json::from_str(&line).is_ok_and(|record| self.filter.matches(&record)) {
+                lines.push(line.into_owned());
+            }
+            oldest.line.clear();
+            oldest.fill(&self.directory)?;
+        }
+        Ok(Step { lines, at_end: false })
+    }
+}
+
+/// A place in one journal.
+struct Cursor {
+    journal: Journal,
+    file: Option<(u64, BufReader<File>)>,
+    /// The next line, or as much of it as has been written.
+    line: Vec<u8>,
+}
+
+impl Cursor {
+    fn has_line(&self) -> bool {
+        self.line.ends_with(b"\n")
+    }
+
+    /// Reads up to the end of the next line, if the journal has one.
+    fn fill(&mut self, directory: &Path) -> io::Result<()> {
+        while !self.read_line()? {
+            let Some(next) = self.next_file(directory)? else { break };
+            // The writer may have finished this file between the last read and starting the next.
+            if self.read_line()? {
+                break;
+            }
+            self.line.clear();
+            self.file = Some(next);
+        }
+        Ok(())
+    }
+
+    fn read_line(&mut self) -> io::Result<bool> {
+        if let (false, Some((_, file))) = (self.has_line(), &mut self.file) {
+            file.read_until(b'\n', &mut self.line)?;
+        }
+        Ok(self.has_line())
+    }
+
+    fn next_file(&self, directory: &Path) -> io::Result<Option<(u64, BufReader<File>)>> {
+        let after = match &self.file {
+            Some((number, file)) if file.get_ref().metadata()?.nlink() > 0 => Some(*number),
+            // Once this file is deleted, all that are left are newer, whatever their numbers.
+            _ => None,
+        };
+        let numbers = unless_missing(self.journal.numbers(directory))?.unwrap_or_default();
+        for number in numbers.into_iter().filter(|&number| Some(number) > after) {
+            if let Some(file) = unless_missing(File::open(self.journal.path(directory, number)))? {
+                return Ok(Some((number, BufReader::new(file))));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,135 @@
+//! What the node records about itself: logs, the audit log, counters and traces.
+//!
+//! Nothing here waits for a disk, a pipe or a collector. Each has a bounded queue and a thread.
+
+pub mod audit;
+mod counters;
+pub mod exposition;
+mod logs;
+mod recorder;
+mod spool;
+mod traces;
+
+use std::{fmt::Display, path::Path, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use serde_json::Value;
+
+pub use self::{
+    audit::Change,
+    logs::{LogGuard, init_logs},
+    recorder::{Call, Outcome, Recorder},
+};
+use self::{
+    audit::{Audit, Event},
+    counters::Counters,
+    exposition::Exposition,
+    traces::Tracer,
+};
+use crate::{
+    config::Config,
+    name::{Name, Target},
+    session::{EndReason, Refusal, SessionId},
+};
+
+/// How long the last records may hold up a shutdown.
+const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
+
+pub struct Telemetry {
+    counters: Counters,
+    audit: Option<Audit>,
+    tracer: Option<Tracer>,
+}
+
+impl Telemetry {
+    pub fn start(config: &Config, home: &Path) -> anyhow::Result<Arc<Self>> {
+        let audit = config.audit.enabled.then(|| Audit::start(home, config.audit.max_size.0));
+        let audit = audit.transpose().with_context(|| {
+            format!("cannot keep the audit log in {}", audit::directory(home).display())
+        })?;
+        let tracer = Tracer::start(&config.traces).context("cannot export traces")?;
+        Ok(Arc::new(Self { counters: Counters::default(), audit, tracer }))
+    }
+
+    /// Records the start of a session. The recorder takes the rest of its life.
+    pub fn session(
+        self: &Arc<Self>,
+        id: SessionId,
+        caller: &dyn Display,
+        target: &Target,
+    ) -> Recorder {
+        Recorder::start(self.clone(), id, caller, target)
+    }
+
+    pub fn refused(&self, caller: &dyn Display, target: Option<&Target>, refusal: &Refusal) {
+        self.counters.refused(target, refusal.kind);
+        if let Some(audit) = &self.audit {
+            audit.refused(caller, target, refusal);
+        }
+    }
+
+    /// Records a change in who may do what. `terms` are those that hold from now on.
+    pub fn changed(&self, change: Change, subject: &dyn Display, terms: Option<Value>) {
+        tracing::info!(change = change.label(), %subject, "access changed");
+        if let Some(audit) = &self.audit {
+            audit.record(change.label(), Event::Change { subject: subject.to_string(), terms });
+        }
+    }
+
+    pub fn spawned(&self, service: &Name) {
+        self.counters.series(&Target::local(service.clone())).spawns.inc();
+    }
+
+    pub fn exited(&self, service: &Name, reason: EndReason) {
+        // The trees of a removed service exit after it is forgotten, and must not bring it back.
+        if let Some(series) = self.counters.existing(&Target::local(service.clone())) {
+            series.exits.add(reason.label());
+        }
+    }
+
+    pub fn bridge_dropped(&self, service: &Name, events: u64) {
+        if let Some(series) = self.counters.existing(&Target::local(service.clone())) {
+            series.bridge_drops.inc_by(events);
+        }
+    }
+
+    /// Drops the counters of a service that was removed.
+    pub fn forget(&self, target: &Target) {
+        self.counters.forget(target);
+    }
+
+    /// Adds every counter to `out`. Those of `services` are there even before their first use.
+    pub fn expose<'a>(&self, out: &mut Exposition, services: impl Iterator<Item = &'a Name>) {
+        for service in services {
+            self.counters.series(&Target::local(service.clone()));
+        }
+        self.counters.expose(out);
+        let lost = [
+            ("log", logs::lost()),
+            ("audit", self.audit.as_ref().map_or(0, Audit::lost)),
+            ("traces", self.tracer.as_ref().map_or(0, Tracer::lost)),
+        ];
+        out.counter(
+            "records_dropped",
+            "Log lines, audit records and spans lost to a slow or failing output",
+            lost.map(|(output, count)| (vec![("output", output.into())], count)),
+        );
+    }
+
+    /// Waits, up to a deadline, until the audit log holds all that was recorded.
+    pub async fn flush_audit(&self) {
+        if let Some(audit) = &self.audit {
+            audit.flush().await;
+        }
+    }
+
+    /// The same for the audit log and the traces.
+    pub async fn flush(&self) {
+        let traces = async {
+            if let Some(tracer) = &self.tracer {
+                tracer.flush().await;
+            }
+        };
+        tokio::join!(self.flush_audit(), traces);
+    }
+}

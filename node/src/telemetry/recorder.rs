@@ -1,0 +1,187 @@
+//! Records one session and its requests. This runs on every call, so it makes no system call.
+
+use std::{
+    borrow::Cow,
+    fmt::Display,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde::Serialize;
+
+use super::{
+    Telemetry,
+    audit::{Event, millis},
+    counters::Series,
+    traces::SpanIds,
+};
+use crate::{
+    message::{Message, mcp},
+    name::Target,
+    session::{End, SessionId},
+    text,
+};
+
+/// The most characters kept of a method or a tool's name, both of which the caller chooses.
+const MAX_NAME: usize = 128;
+/// Beside tool calls, the requests that hand a server's data to the caller.
+const READS: [&str; 2] = ["resources/read", "prompts/get"];
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Ok,
+    /// The tool ran and reported a failure.
+    ToolError,
+    /// The server answered with a JSON-RPC error.
+    Error,
+    /// No grant covers it.
+    Denied,
+    OverQuota,
+    Cancelled,
+    TimedOut,
+    /// The session ended first.
+    Lost,
+}
+
+impl Outcome {
+    pub(super) const ALL: [Self; 8] = [
+        Self::Ok,
+        Self::ToolError,
+        Self::Error,
+        Self::Denied,
+        Self::OverQuota,
+        Self::Cancelled,
+        Self::TimedOut,
+        Self::Lost,
+    ];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::ToolError => "tool_error",
+            Self::Error => "error",
+            Self::Denied => "denied",
+            Self::OverQuota => "over_quota",
+            Self::Cancelled => "cancelled",
+            Self::TimedOut => "timed_out",
+            Self::Lost => "lost",
+        }
+    }
+
+    fn is_refusal(self) -> bool {
+        matches!(self, Self::Denied | Self::OverQuota)
+    }
+}
+
+/// Whose session it is, and to what.
+#[derive(Serialize)]
+pub(super) struct Party {
+    pub session: u64,
+    pub caller: String,
+    pub service: String,
+}
+
+/// A request in flight.
+pub struct Call {
+    started: Instant,
+    method: Cow<'static, str>,
+    tool: Option<String>,
+    request_bytes: usize,
+    span: Option<SpanIds>,
+}
+
+/// A request that has ended. It holds no argument and no result.
+#[derive(Clone, Serialize)]
+pub(super) struct Finished {
+    #[serde(flatten)]
+    pub party: Arc<Party>,
+    pub method: Cow<'static, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool: Option<String>,
+    pub outcome: &'static str,
+    #[serde(rename = "duration_ms", serialize_with = "millis")]
+    pub duration: Duration,
+    pub request_bytes: usize,
+    pub reply_bytes: usize,
+}
+
+pub struct Recorder {
+    telemetry: Arc<Telemetry>,
+    series: Arc<Series>,
+    party: Arc<Party>,
+    opened: Instant,
+}
+
+impl Recorder {
+    pub(super) fn start(
+        telemetry: Arc<Telemetry>,
+        id: SessionId,
+        caller: &dyn Display,
+        target: &Target,
+    ) -> Self {
+        let series = telemetry.counters.series(target);
+        series.sessions.inc();
+        let (caller, service) = (caller.to_string(), target.to_string());
+        let party = Arc::new(Party { session: id.0, caller, service });
+        if let Some(audit) = &telemetry.audit {
+            audit.record("session_start", Event::Start(party.clone()));
+        }
+        Self { telemetry, series, party, opened: Instant::now() }
+    }
+
+    /// With tracing on, the request goes on with this node's span as the parent beside it.
+    pub fn begin(&self, request: &mut Message) -> Call {
+        let span = self.telemetry.tracer.as_ref().and_then(|tracer| tracer.begin(request));
+        let (method, tool) = match &*request.method() {
+            mcp::CALL_TOOL => {
+                (mcp::CALL_TOOL.into(), request.name().map(|name| text::plain(&name, MAX_NAME)))
+            }
+            other => (text::plain(other, MAX_NAME).into(), None),
+        };
+        Call { started: Instant::now(), method, tool, request_bytes: request.len(), span }
+    }
+
+    pub fn finish(&self, call: Call, outcome: Outcome, reply_bytes: usize) {
+        let Call { started, method, tool, request_bytes, span } = call;
+        let (duration, is_call) = (started.elapsed(), method == mcp::CALL_TOOL);
+        self.series.requests(outcome).inc();
+        if is_call && !outcome.is_refusal() {
+            self.series.latency.observe(duration.as_secs_f64());
+        }
+
+        let audited = is_call || outcome.is_refusal() || READS.contains(&&*method);
+        let finished = Finished {
+            party: self.party.clone(),
+            method,
+            tool,
+            outcome: outcome.label(),
+            duration,
+            request_bytes,
+            reply_bytes,
+        };
+        if let (Some(tracer), Some(span)) = (&self.telemetry.tracer, span) {
+            tracer.finish(span, finished.clone());
+        }
+        if let Some(audit) = self.telemetry.audit.as_ref().filter(|_| audited)
+            // Nothing else bounds how fast a caller can be over its quota.
+            && (outcome != Outcome::OverQuota || audit.admits(&self.party.caller))
+        {
+            audit.record(if is_call { "call" } else { "request" }, Event::Request(finished));
+        }
+    }
+
+    pub fn close(&self, end: &End, bytes_in: u64, bytes_out: u64) {
+        if let Some(audit) = &self.telemetry.audit {
+            let event = Event::End {
+                party: self.party.clone(),
+                outcome: end.reason.label(),
+                message: end.message.clone(),
+                duration: self.opened.elapsed(),
+                bytes_in,
+                bytes_out,
+            };
+            audit.record("session_end", event);
+        }
+    }
+}
