@@ -4,6 +4,7 @@ mod access;
 mod config;
 mod message;
 mod name;
+mod process;
 mod secret;
 mod session;
 mod store;

@@ -1,0 +1,222 @@
+//! Process trees: each server runs under a supervisor, and nothing of it outlives its [`Tree`].
+//!
+//! `supervisor/` runs in the supervisor's own process and the rest in the node; `link` is what they
+//! say to each other. `docs/containment.md` describes the whole.
+
+mod inspect;
+mod link;
+mod logs;
+mod mark;
+mod mask;
+mod plan;
+mod procfs;
+mod supervisor;
+mod sys;
+mod tree;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures::Stream;
+use parking_lot::Mutex;
+use rustix::process::{self, Resource, Rlimit, WaitOptions};
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    sync::oneshot,
+};
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+pub use self::{
+    inspect::{Anomaly, Capacity, leftovers},
+    logs::LogLine,
+    procfs::{Usage, own_usage},
+    supervisor::{check_containment, supervise_if_asked},
+    tree::{Pipes, StartError, Tree},
+};
+use self::{logs::Log, mark::Marks, tree::Shared};
+use crate::{
+    config::ServiceSpec,
+    name::Name,
+    session::{EndReason, SessionId},
+    store::blocking,
+    telemetry::Telemetry,
+};
+
+/// How long a tree gets after its input closes, and again after SIGTERM.
+const GRACE: Duration = Duration::from_secs(2);
+const RECENT_EXITS: usize = 50;
+
+/// Every process tree of the node.
+pub struct Processes {
+    home: PathBuf,
+    marks: Marks,
+    /// The soft limit that the node was started with, which servers get back: some loop over every
+    /// possible descriptor, or use `select`.
+    descriptor_limit: Option<u64>,
+    telemetry: Arc<Telemetry>,
+    state: Mutex<State>,
+    tasks: TaskTracker,
+    _reaper: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By serial number, from before the spawn until the last process is gone.
+    trees: BTreeMap<u32, Arc<Shared>>,
+    last_serial: u32,
+    logs: BTreeMap<Name, Arc<Log>>,
+    exits: VecDeque<Exit>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TreeView {
+    pub service: Name,
+    /// `None` for a spare.
+    pub session: Option<SessionId>,
+    pub ending: bool,
+    /// The server's, not its supervisor's.
+    pub pid: u32,
+    pub age: Duration,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug)]
+pub struct Exit {
+    pub at: SystemTime,
+    pub service: Name,
+    pub session: Option<SessionId>,
+    pub pid: u32,
+    pub reason: EndReason,
+    /// As `status 3` or `signal 9 (SIGKILL)`.
+    pub status: String,
+}
+
+impl Processes {
+    /// Call it with the home locked and before anything is served: it blocks while it ends what an
+    /// earlier node of this home left running.
+    pub fn start(home: &Path, telemetry: Arc<Telemetry>) -> io::Result<Arc<Self>> {
+        let marks = Marks::of(home)?;
+        let swept = mark::end_all(|| marks.find(None));
+        if swept > 0 {
+            tracing::warn!(processes = swept, "ended processes that an earlier node left behind");
+        }
+        // The tree of a supervisor that is killed comes to the node, not to init.
+        process::set_child_subreaper(Some(process::getpid()))?;
+        let reaper = tokio::spawn(reap(signal(SignalKind::child())?));
+        Ok(Arc::new(Self {
+            home: home.canonicalize()?,
+            marks,
+            descriptor_limit: raise_descriptor_limit(),
+            telemetry,
+            state: Mutex::default(),
+            tasks: TaskTracker::new(),
+            _reaper: AbortOnDropHandle::new(reaper),
+        }))
+    }
+
+    /// Starts a server, for a session or as a spare. If the future is dropped, the tree is ended.
+    pub async fn spawn(
+        self: &Arc<Self>,
+        service: &Name,
+        spec: &ServiceSpec,
+        session: Option<SessionId>,
+    ) -> Result<(Tree, Pipes), StartError> {
+        let shared = {
+            let state = &mut *self.state.lock();
+            let serial = mark::next_serial(state.last_serial, |n| state.trees.contains_key(&n));
+            let log = state.logs.entry(service.clone()).or_default().clone();
+            let shared = Arc::new(Shared::new(serial, service.clone(), spec, session, log));
+            state.last_serial = serial;
+            state.trees.insert(serial, shared.clone());
+            shared
+        };
+        let (started, result) = oneshot::channel();
+        self.tasks.spawn(tree::run(self.clone(), shared, Box::new(spec.clone()), started));
+        result.await.unwrap_or_else(|_| Err(StartError::new("the node is stopping")))
+    }
+
+    /// The trees that have a process now.
+    pub async fn list(&self) -> Vec<TreeView> {
+        let trees = self.trees();
+        blocking(move || {
+            let family = procfs::Family::new();
+            trees.iter().filter_map(|tree| tree.view(&family)).collect()
+        })
+        .await
+    }
+
+    /// Where the kernel's account of the node's processes differs from the node's own.
+    pub async fn inspect(self: &Arc<Self>) -> Vec<Anomaly> {
+        let this = self.clone();
+        blocking(move || inspect::anomalies(this.marks, || this.trees())).await
+    }
+
+    /// Newest first.
+    pub fn recent_exits(&self) -> Vec<Exit> {
+        self.state.lock().exits.iter().cloned().collect()
+    }
+
+    /// What is kept of a service's stderr, oldest first; with `follow`, then what comes.
+    pub fn logs(
+        &self,
+        service: &Name,
+        follow: bool,
+    ) -> impl Stream<Item = LogLine> + Send + 'static + use<> {
+        self.state.lock().logs.entry(service.clone()).or_default().read(follow)
+    }
+
+    /// Drops the logs of a service that was removed.
+    pub fn forget(&self, service: &Name) {
+        self.state.lock().logs.remove(service);
+    }
+
+    /// Returns once every [`Tree`] was stopped or dropped, and its processes are gone.
+    pub async fn all_ended(&self) {
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    fn trees(&self) -> Vec<Arc<Shared>> {
+        self.state.lock().trees.values().cloned().collect()
+    }
+
+    fn record(&self, exit: Exit) {
+        tracing::info!(
+            service = %exit.service,
+            session = exit.session.map(|id| id.0),
+            pid = exit.pid,
+            reason = exit.reason.label(),
+            status = exit.status,
+            "process exited"
+        );
+        self.telemetry.exited(&exit.service, exit.reason);
+        let exits = &mut self.state.lock().exits;
+        exits.truncate(RECENT_EXITS - 1);
+        exits.push_front(exit);
+    }
+}
+
+/// Reaps supervisors, and whatever else comes to a subreaper or to PID 1. Nothing else in the node
+/// may wait for a child.
+async fn reap(mut exits: Signal) {
+    loop {
+        while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {}
+        if exits.recv().await.is_none() {
+            return;
+        }
+    }
+}
+
+/// Returns the soft limit as it was.
+fn raise_descriptor_limit() -> Option<u64> {
+    let Rlimit { current, maximum } = process::getrlimit(Resource::Nofile);
+    if let Err(error) = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "the descriptor limit cannot be raised");
+    }
+    current
+}

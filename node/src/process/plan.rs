@@ -1,0 +1,98 @@
+//! Decides what a server starts with: its environment and the sizes of its pipes.
+
+use std::{env, ffi::OsString};
+
+use super::{Processes, StartError, link::Plan, mask::Mask};
+use crate::config::ServiceSpec;
+
+/// Variables that a server inherits, beside `LC_*` and the proxy settings. None holds a secret.
+const INHERITED: &[&str] = &[
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "SHELL",
+    "TERM",
+    "TMPDIR",
+    "TZ",
+    "LANG",
+    "LANGUAGE",
+    "XDG_CACHE_HOME",
+    "XDG_CONFIG_HOME",
+    "XDG_DATA_HOME",
+    "XDG_STATE_HOME",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+];
+/// Inherited in either case. A proxy's URL may hold a password.
+const PROXIES: &[&str] = &["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
+
+fn is_public(key: &str) -> bool {
+    INHERITED.contains(&key) || key.starts_with("LC_")
+}
+
+fn inherited() -> impl Iterator<Item = (String, OsString)> {
+    env::vars_os()
+        .filter_map(|(key, value)| Some((key.into_string().ok()?, value)))
+        .filter(|(key, _)| is_public(key) || PROXIES.iter().any(|p| p.eq_ignore_ascii_case(key)))
+}
+
+/// Hides what the service puts in its environment, and proxy URLs with credentials.
+pub fn mask(spec: &ServiceSpec) -> Mask {
+    let own = spec.env.iter().filter(|(key, _)| !is_public(key));
+    let proxies = PROXIES.iter().flat_map(|key| [env::var(key), env::var(key.to_lowercase())]);
+    let proxies = proxies.flatten().filter(|url| url.contains('@'));
+    Mask::new(own.map(|(_, value)| value.expose().to_owned()).chain(proxies))
+}
+
+/// Blocks on the disk, to find the executable.
+pub fn plan(
+    processes: &Processes,
+    spec: &ServiceSpec,
+    serial: u32,
+    mask: Mask,
+) -> Result<Plan, StartError> {
+    Ok(Plan {
+        executable: spec.executable().map_err(StartError::new)?.into(),
+        command: spec.command.clone(),
+        inherited: inherited().collect(),
+        env: spec.env.iter().map(|(key, value)| (key.clone(), value.expose().into())).collect(),
+        cwd: spec.cwd.clone(),
+        user: spec.user.clone(),
+        sandbox: spec.sandbox.clone(),
+        home: processes.home.clone().into(),
+        max_memory: spec.max_memory.map(|size| size.0),
+        descriptor_limit: processes.descriptor_limit,
+        mark: processes.marks.for_tree(serial),
+        mask,
+        pipe_sizes: pipe_sizes(processes.state.lock().trees.len()),
+    })
+}
+
+/// A wide stdout takes a large reply in one write. But once a user's pipes add up to 64 MiB
+/// (`fs.pipe-user-pages-soft`), every new pipe of that user, in any program, is tiny. So the more
+/// trees there are, the less the next one gets.
+fn pipe_sizes(trees: usize) -> [usize; 3] {
+    match trees {
+        ..=8 => [64, 1024, 64],
+        9..=32 => [64, 256, 64],
+        33..=128 => [32, 64, 32],
+        _ => [8, 16, 8],
+    }
+    .map(|kib| kib << 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::pipe_sizes;
+    use crate::config::NodeConfig;
+
+    #[test]
+    fn a_full_node_stays_within_the_pipe_allowance_of_its_user() {
+        let trees = 1..=NodeConfig::default().max_processes;
+        assert!(trees.flat_map(pipe_sizes).sum::<usize>() < 64 << 20);
+    }
+}

@@ -1,0 +1,288 @@
+//! The supervisor: a process with one thread and no runtime, between the node and one server.
+//!
+//! It is a subreaper, so whatever the server starts stays below it. It drains stderr and watches
+//! memory, so that a server that floods or grows costs the node nothing. It ends the tree when the
+//! node's side of the socket ends, and exits when it has no child left.
+
+mod launch;
+mod sandbox;
+mod stderr;
+mod user;
+
+use std::{
+    env,
+    ffi::CString,
+    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{net::UnixStream, process::ExitStatusExt},
+    },
+    process::ExitStatus,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+    process::{self, Signal, WaitOptions},
+};
+
+pub use self::launch::check_containment;
+use self::stderr::Stderr;
+use super::{
+    GRACE,
+    link::{self, Event, Plan},
+    mark,
+    procfs::{Family, Process},
+    sys::Fresh,
+};
+
+const MEMORY_PERIOD: Duration = Duration::from_millis(250);
+/// A process that forks as it is killed leaves a child for the next round.
+const KILL_PERIOD: Duration = Duration::from_millis(20);
+
+/// The first line of `main`. In a supervisor it never returns.
+pub fn supervise_if_asked() {
+    if env::args_os().next().is_some_and(|name| name == link::SUPERVISOR) {
+        // Nobody is left to tell of an error. The node sees the socket close, and ends the tree.
+        std::process::exit(supervise(&Fresh::at_start_of_main()).is_err().into());
+    }
+}
+
+fn supervise(fresh: &Fresh) -> io::Result<()> {
+    let signals = fresh.take_signals()?;
+    // Signals to the node's group or terminal must miss both supervisor and server.
+    process::setsid()?;
+    rustix::thread::set_name(&CString::new(link::SUPERVISOR)?)?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+
+    let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut plan = Vec::new();
+    BufReader::new(&socket).read_until(b'\n', &mut plan)?;
+    let plan: Plan = serde_json::from_slice(&plan)?;
+    let launch::Server { pid, stdin, stdout, stderr } = match launch::launch(fresh, &plan) {
+        Ok(server) => server,
+        Err(cause) => {
+            link::send_pipes(&socket, &[])?;
+            return socket.write_all(&link::line(&Event::Failed { cause })?);
+        }
+    };
+    // From here on there is a tree to end, whatever has become of the node.
+    let handed_over = link::send_pipes(&socket, &[stdin.as_fd(), stdout.as_fd()]);
+    drop((stdin, stdout));
+    socket.set_nonblocking(true)?;
+    let mut supervisor = Supervisor {
+        socket,
+        listening: true,
+        outbox: Vec::new(),
+        signals,
+        stderr: Stderr::new(stderr, plan.mask),
+        server: Some(pid),
+        phase: Phase::Running,
+        due: plan.max_memory.map(|_| Instant::now() + MEMORY_PERIOD),
+        max_memory: plan.max_memory.unwrap_or(u64::MAX),
+    };
+    match handed_over {
+        Ok(()) => supervisor.send(&Event::Started { pid }),
+        Err(error) => {
+            let cause = format!("the server's pipes cannot be passed to the node: {error}");
+            link::send_pipes(&supervisor.socket, &[]).unwrap_or_default();
+            supervisor.send(&Event::Failed { cause });
+            supervisor.advance(Phase::Killing);
+        }
+    }
+    supervisor.run()
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Phase {
+    Running,
+    /// The server's input has closed, and it may finish by itself.
+    Closing,
+    Terminating,
+    Killing,
+}
+
+struct Supervisor {
+    socket: UnixStream,
+    /// Whether the node's side is still open.
+    listening: bool,
+    /// Events that the node has not taken. A node that stalls must not stall the server.
+    outbox: Vec<u8>,
+    signals: OwnedFd,
+    stderr: Stderr,
+    /// The server's pid, until it exits.
+    server: Option<u32>,
+    phase: Phase,
+    /// When the phase has its next step.
+    due: Option<Instant>,
+    max_memory: u64,
+}
+
+impl Supervisor {
+    fn run(mut self) -> io::Result<()> {
+        loop {
+            let [signalled, ordered, written] = self.wait()?;
+            if written {
+                self.stderr.read();
+            }
+            if signalled && !self.on_signal() {
+                return self.finish();
+            }
+            if ordered {
+                self.on_order();
+            }
+            if self.due.is_some_and(|due| due <= Instant::now()) {
+                self.on_due();
+            }
+            if self.outbox.is_empty()
+                && let Some(lines) = self.stderr.take_if_due()
+            {
+                self.send(&Event::Stderr(lines));
+            }
+            self.flush();
+        }
+    }
+
+    /// Sleeps until there is work. Returns which of signals, socket and stderr have some.
+    fn wait(&self) -> io::Result<[bool; 3]> {
+        let mut interest = PollFlags::empty();
+        interest.set(PollFlags::IN, self.listening);
+        interest.set(PollFlags::OUT, !self.outbox.is_empty());
+        // A closed descriptor is always ready, so one that is done with gives way to a quiet one.
+        let quiet = || PollFd::new(&self.signals, PollFlags::empty());
+        let mut sources = [
+            PollFd::new(&self.signals, PollFlags::IN),
+            if interest.is_empty() { quiet() } else { PollFd::new(&self.socket, interest) },
+            self.stderr.pipe().map_or_else(quiet, |pipe| PollFd::new(pipe, PollFlags::IN)),
+        ];
+        let batch = self.stderr.due().filter(|_| self.outbox.is_empty());
+        let due = self.due.into_iter().chain(batch).min();
+        let timeout =
+            due.and_then(|due| due.saturating_duration_since(Instant::now()).try_into().ok());
+        match poll(&mut sources, timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => Ok(sources.map(|source| !source.revents().is_empty())),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Returns whether any child is left.
+    fn on_signal(&mut self) -> bool {
+        // A `signalfd_siginfo`, which starts with the signal's number.
+        let mut info = [0; 128];
+        let _ = rustix::io::read(&self.signals, &mut info);
+        if info.starts_with(&libc::SIGTERM.to_ne_bytes()) {
+            self.advance(Phase::Terminating);
+        }
+        loop {
+            match process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status)))
+                    if self.server == Some(pid.as_raw_pid().cast_unsigned()) =>
+                {
+                    self.server = None;
+                    self.send_all_stderr();
+                    self.send(&Event::Exited { status: describe(status.as_raw()) });
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(_) => return false,
+            }
+        }
+        if self.phase == Phase::Closing {
+            self.close();
+        }
+        true
+    }
+
+    fn on_order(&mut self) {
+        match self.socket.read(&mut [0; link::HURRY.len()]) {
+            Ok(1..) => self.advance(Phase::Terminating),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Ok(0) | Err(_) => {
+                self.listening = false;
+                self.close();
+            }
+        }
+    }
+
+    /// Helpers do not see the input close, so once the server has gone they are not waited for.
+    fn close(&mut self) {
+        self.advance(if self.server.is_some() { Phase::Closing } else { Phase::Terminating });
+    }
+
+    /// Phases only go forwards.
+    fn advance(&mut self, phase: Phase) {
+        if phase > self.phase {
+            self.phase = phase;
+            let wait = if phase == Phase::Killing { Duration::ZERO } else { GRACE };
+            self.due = Some(Instant::now() + wait);
+            if phase == Phase::Terminating {
+                mark::terminate(&tree());
+            }
+        }
+    }
+
+    fn on_due(&mut self) {
+        match self.phase {
+            Phase::Running => self.check_memory(),
+            Phase::Closing => self.advance(Phase::Terminating),
+            Phase::Terminating => self.advance(Phase::Killing),
+            Phase::Killing => {
+                tree().iter().for_each(|process| process.signal(Signal::KILL));
+                self.due = Some(Instant::now() + KILL_PERIOD);
+            }
+        }
+    }
+
+    fn check_memory(&mut self) {
+        let (tree, limit) = (tree(), self.max_memory);
+        // The cheap sum counts a shared page once for each process, so it can only acquit.
+        if tree.iter().map(Process::resident).sum::<u64>() > limit
+            && let used = tree.iter().map(Process::proportional).sum()
+            && used > limit
+        {
+            self.send_all_stderr();
+            self.send(&Event::OverMemory { used, limit });
+            self.advance(Phase::Killing);
+        } else {
+            self.due = Some(Instant::now() + MEMORY_PERIOD);
+        }
+    }
+
+    fn send_all_stderr(&mut self) {
+        if let Some(lines) = self.stderr.take_all() {
+            self.send(&Event::Stderr(lines));
+        }
+    }
+
+    fn send(&mut self, event: &Event) {
+        self.outbox.extend(link::line(event).unwrap_or_default());
+    }
+
+    fn flush(&mut self) {
+        if !self.outbox.is_empty() {
+            match self.socket.write(&self.outbox) {
+                Ok(sent) => drop(self.outbox.drain(..sent)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(_) => self.outbox.clear(),
+            }
+        }
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        self.send_all_stderr();
+        self.send(&Event::Ended);
+        self.socket.set_nonblocking(false)?;
+        self.socket.write_all(&self.outbox)
+    }
+}
+
+fn tree() -> Vec<Process> {
+    Family::new().descendants(std::process::id())
+}
+
+/// As `status 3` or `signal 9 (SIGKILL)`.
+fn describe(status: i32) -> String {
+    let status = ExitStatus::from_raw(status);
+    status.code().map_or_else(|| status.to_string().replace(':', ""), |n| format!("status {n}"))
+}
