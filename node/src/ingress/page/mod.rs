@@ -1,0 +1,187 @@
+//! The read-only routes for operators: the status page and `/metrics`.
+//!
+//! A browser gets in without a bearer token. `slotmesh status` prints a link with a code in its
+//! fragment, which no proxy or log sees, and the page's script spends that code on a pass. The pass
+//! is not a cookie, because a cookie would go to every other port of the same host.
+
+mod passes;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
+
+use self::passes::Passes;
+use crate::{
+    access::Caller,
+    report,
+    router::Router,
+    secret::Secret,
+    session::{Refusal, RefusalKind},
+    telemetry::exposition,
+};
+
+const LINK_LIFETIME: Duration = Duration::from_secs(5 * 60);
+const PASS_LIFETIME: Duration = Duration::from_secs(60 * 60);
+/// Carries a link's code, or the pass that it was spent on.
+const PASS_HEADER: &str = "slotmesh-pass";
+
+/// No inline code, no other origin, no frames, and no way for a script to turn text into markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+                      connect-src 'self'; base-uri 'none'; form-action 'none'; \
+                      frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+const HTML: &str = "text/html; charset=utf-8";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const JSON: &str = "application/json";
+const SHELL: &str = include_str!("index.html");
+
+/// They are the same on every node and say nothing about it, so they need no token.
+const ASSETS: [(&str, &str, &str); 6] = [
+    ("/status", HTML, SHELL),
+    ("/status/page.css", "text/css; charset=utf-8", include_str!("page.css")),
+    ("/status/page.js", SCRIPT, include_str!("page.js")),
+    ("/status/view.js", SCRIPT, include_str!("view.js")),
+    ("/status/plot.js", SCRIPT, include_str!("plot.js")),
+    ("/status/icon.svg", "image/svg+xml", include_str!("icon.svg")),
+];
+
+enum Route {
+    Asset { kind: &'static str, text: &'static str },
+    Root,
+    Login,
+    Data,
+    Metrics,
+}
+
+impl Route {
+    fn of(path: &str) -> Option<Self> {
+        Some(match path {
+            "/" => Self::Root,
+            "/status/login" => Self::Login,
+            "/status/data" => Self::Data,
+            "/metrics" | "/metrics/" => Self::Metrics,
+            _ => {
+                let (_, kind, text) = ASSETS.into_iter().find(|asset| asset.0 == path)?;
+                Self::Asset { kind, text }
+            }
+        })
+    }
+
+    fn methods(&self) -> &'static str {
+        if matches!(self, Self::Login) { "POST" } else { "GET, HEAD" }
+    }
+
+    fn allows(&self, method: &Method) -> bool {
+        self.methods().split(", ").any(|allowed| allowed == method)
+    }
+}
+
+#[derive(Clone)]
+pub struct Page {
+    router: Arc<Router>,
+    links: Arc<Passes>,
+    passes: Arc<Passes>,
+}
+
+impl Page {
+    pub fn new(router: Arc<Router>) -> Self {
+        let (links, passes) = (Passes::valid_for(LINK_LIFETIME), Passes::valid_for(PASS_LIFETIME));
+        Self { router, links: links.into(), passes: passes.into() }
+    }
+
+    /// A link that opens the page once, within a few minutes.
+    pub fn link(&self, base_url: &str) -> String {
+        format!("{}/status#{}", base_url.trim_end_matches('/'), self.links.issue().expose())
+    }
+
+    /// `None` if the path is not one of the page's. `caller` is set when a valid token came.
+    pub async fn serve(&self, request: &Parts, caller: Option<&Caller>) -> Option<Response<Bytes>> {
+        let route = Route::of(request.uri.path())?;
+        if !route.allows(&request.method) {
+            let mut response = respond("text/plain", "");
+            *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(route.methods()));
+            return Some(response);
+        }
+        let answer = self.answer(route, request, caller).await;
+        Some(answer.unwrap_or_else(|refusal| self.refuse(&refusal, caller)))
+    }
+
+    async fn answer(
+        &self,
+        route: Route,
+        request: &Parts,
+        caller: Option<&Caller>,
+    ) -> Result<Response<Bytes>, Refusal> {
+        let pass = request.headers.get(PASS_HEADER).and_then(|pass| pass.to_str().ok());
+        let pass = Secret::from(pass.unwrap_or_default().to_owned());
+        Ok(match route {
+            Route::Asset { kind, text } => respond(kind, text),
+            // The shell itself tells a person how to get in.
+            Route::Root if caller.is_none() => unauthorized(respond(HTML, SHELL)),
+            Route::Root => self.admit(caller).map(|()| respond(HTML, SHELL))?,
+            Route::Login if self.links.spend(&pass) => {
+                respond("text/plain", self.passes.issue().expose().to_owned())
+            }
+            Route::Login => {
+                let spent = "this link has expired or was used: `slotmesh status` prints a new one";
+                return Err(RefusalKind::Unauthenticated.because(spent));
+            }
+            Route::Data => {
+                if !self.passes.holds(&pass) {
+                    self.admit(caller)?;
+                }
+                respond(JSON, report::overview(&self.router).await.to_string())
+            }
+            Route::Metrics => {
+                self.admit(caller)?;
+                respond(exposition::CONTENT_TYPE, report::metrics(&self.router).await)
+            }
+        })
+    }
+
+    /// The page and the metrics name every service and partner, so a limited token sees neither.
+    fn admit(&self, caller: Option<&Caller>) -> Result<(), Refusal> {
+        let missing = "this needs a bearer token: `slotmesh token` prints one";
+        let sees_all = match caller.ok_or_else(|| RefusalKind::Unauthenticated.because(missing))? {
+            Caller::Client(name) => {
+                self.router.access.state().clients.get(name).is_some_and(|c| c.targets.is_none())
+            }
+            Caller::Partner(_) => false,
+            Caller::Anonymous | Caller::Operator | Caller::Node => true,
+        };
+        let limited = "a token that is limited to targets may not read the status page or metrics";
+        sees_all.then_some(()).ok_or_else(|| RefusalKind::Forbidden.because(limited))
+    }
+
+    fn refuse(&self, refusal: &Refusal, caller: Option<&Caller>) -> Response<Bytes> {
+        let who = caller.map_or("stranger".into(), Caller::to_string);
+        self.router.telemetry.refused(&who, None, refusal);
+        let mut response = respond(JSON, refusal.reply(None).into_bytes());
+        if refusal.kind == RefusalKind::Unauthenticated {
+            return unauthorized(response);
+        }
+        *response.status_mut() = StatusCode::FORBIDDEN;
+        response
+    }
+}
+
+fn respond(kind: &'static str, body: impl Into<Bytes>) -> Response<Bytes> {
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    let mut response = Response::new(body.into());
+    response.headers_mut().extend(headers.map(|(name, v)| (name, HeaderValue::from_static(v))));
+    response
+}
+
+fn unauthorized(mut response: Response<Bytes>) -> Response<Bytes> {
+    *response.status_mut() = StatusCode::UNAUTHORIZED;
+    response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    response
+}

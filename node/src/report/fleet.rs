@@ -1,0 +1,109 @@
+//! Joins the sessions with the process trees that serve them.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use crate::{
+    access::Caller,
+    name::Target,
+    process::{TreeView, Usage},
+    router::Router,
+    service::{Role, SessionView},
+    session::SessionId,
+};
+
+/// A session, a process tree, or one of each.
+pub struct Member {
+    /// `None` for a spare.
+    pub id: Option<SessionId>,
+    /// `session`, `probe`, `bridge`, `spare` or `ending`.
+    pub role: &'static str,
+    pub target: Target,
+    pub caller: Option<Caller>,
+    pub age: Duration,
+    pub idle: Option<Duration>,
+    pub in_flight: usize,
+    /// `None`, like `usage`, when the server is not a process of this node.
+    pub pid: Option<u32>,
+    pub usage: Option<Usage>,
+}
+
+/// Sorted by target, then oldest session first, then the spares.
+pub async fn fleet(router: &Router) -> Vec<Member> {
+    let trees = router.processes.list().await;
+    // Listed second, so that a tree whose session is missing has lost it and is not awaiting it.
+    let sessions = router.registry.sessions().list();
+    let mut sessions: HashMap<_, _> = sessions.into_iter().map(|s| (s.id, s)).collect();
+    let join = |tree: TreeView| {
+        let session = tree.session.and_then(|id| sessions.remove(&id));
+        Member::of_tree(tree, session)
+    };
+    let mut members: Vec<Member> = trees.into_iter().map(join).collect();
+    members.extend(sessions.into_values().map(Member::of_session));
+    members.sort_by_cached_key(|m| (m.target.clone(), m.id.is_none(), m.id.map(|id| id.0), m.pid));
+    members
+}
+
+impl Member {
+    fn of_session(session: SessionView) -> Self {
+        Self {
+            id: Some(session.id),
+            role: session.role.label(),
+            target: session.target,
+            caller: Some(session.caller),
+            age: session.age,
+            idle: Some(session.idle),
+            in_flight: session.in_flight,
+            pid: None,
+            usage: None,
+        }
+    }
+
+    fn of_tree(tree: TreeView, session: Option<SessionView>) -> Self {
+        let member = session.map(Self::of_session).unwrap_or_else(|| Self {
+            id: tree.session,
+            role: if tree.session.is_some() { "ending" } else { "spare" },
+            target: Target::local(tree.service),
+            caller: None,
+            age: tree.age,
+            idle: None,
+            in_flight: 0,
+            pid: None,
+            usage: None,
+        });
+        let role = if tree.ending { "ending" } else { member.role };
+        Self { role, pid: Some(tree.pid), usage: Some(tree.usage), ..member }
+    }
+}
+
+/// What some members add up to.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    pub sessions: u64,
+    pub trees: u64,
+    pub processes: u64,
+    pub memory: u64,
+    pub descriptors: u64,
+}
+
+impl Totals {
+    pub fn by_target(members: &[Member]) -> BTreeMap<Target, Self> {
+        let mut totals = BTreeMap::<Target, Self>::new();
+        for member in members {
+            totals.entry(member.target.clone()).or_default().add(member);
+        }
+        totals
+    }
+
+    pub fn add(&mut self, member: &Member) {
+        self.sessions += u64::from(member.role == Role::Session.label());
+        if let Some(usage) = &member.usage {
+            self.trees += 1;
+            self.processes += u64::from(usage.processes);
+            self.memory += usage.memory;
+            self.descriptors += u64::from(usage.descriptors);
+        }
+    }
+}

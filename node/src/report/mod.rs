@@ -1,0 +1,13 @@
+//! Pictures of the running node, for `ps`, `/metrics` and the status page.
+//!
+//! All three are drawn from one list of the fleet, so they cannot disagree.
+
+mod fleet;
+mod metrics;
+mod overview;
+
+pub use self::{
+    fleet::{Member, fleet},
+    metrics::metrics,
+    overview::overview,
+};

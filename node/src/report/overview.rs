@@ -1,0 +1,112 @@
+//! What the status page shows, as JSON. `view.js` declares the same shape; nothing else reads it.
+
+use std::cmp::Reverse;
+
+use serde_json::{Value, json};
+
+use super::{
+    Member,
+    fleet::{Totals, fleet},
+};
+use crate::{
+    mesh::PartnerView,
+    name::Target,
+    process::{self, Exit},
+    router::Router,
+    service::{Health, Listing, ServiceView},
+    store, text,
+};
+
+const MAX_MEMBERS: usize = 200;
+const MAX_EXITS: usize = 12;
+const MAX_TEXT: usize = 300;
+
+pub async fn overview(router: &Router) -> Value {
+    let members = fleet(router).await;
+    let own = store::blocking(process::own_usage).await;
+    let by_target = Totals::by_target(&members);
+    let mut all = Totals::default();
+    members.iter().for_each(|member| all.add(member));
+
+    let services = router.registry.list().into_iter().map(|view| {
+        let totals = by_target.get(&Target::local(view.name.clone()));
+        service(&view, totals.copied().unwrap_or_default())
+    });
+    let catalogue = router.mesh.catalogue();
+    let partners = router.mesh.partners().into_iter().map(|view| partner(&view, &catalogue));
+    let mut exits = router.processes.recent_exits();
+    exits.sort_by_key(|exit| Reverse(exit.at));
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "peer": router.mesh.peer_id().to_string(),
+        "draining": router.registry.is_draining(),
+        "nodeMemory": own.memory,
+        "sessions": all.sessions,
+        "processes": all.processes,
+        "memory": all.memory,
+        "services": Value::from_iter(services),
+        "partners": Value::from_iter(partners),
+        "members": Value::from_iter(members.iter().take(MAX_MEMBERS).map(member)),
+        "moreMembers": members.len().saturating_sub(MAX_MEMBERS),
+        "exits": Value::from_iter(exits.iter().take(MAX_EXITS).map(exit)),
+    })
+}
+
+/// Leaves out the command, the URL and the stderr tail, any of which may hold a secret.
+fn service(view: &ServiceView, totals: Totals) -> Value {
+    let detail = match &view.health {
+        Health::Unhealthy(end) => &*end.message,
+        _ => &view.offer.server,
+    };
+    json!({
+        "name": view.name,
+        "health": view.health.label(),
+        "detail": text::plain(detail, MAX_TEXT),
+        "tools": view.offer.tools.len(),
+        "slots": view.spec.slots(),
+        "slotsUsed": view.slots_used,
+        "spares": view.spares,
+        "processes": totals.processes,
+        "memory": totals.memory,
+    })
+}
+
+fn partner(view: &PartnerView, catalogue: &[Listing]) -> Value {
+    let online = || view.nodes.iter().filter(|node| node.online);
+    let offers = catalogue.iter().filter(|offer| offer.target.partner.as_ref() == Some(&view.name));
+    let error = view.nodes.iter().filter(|node| !node.online).find_map(|n| n.last_error.as_ref());
+    json!({
+        "name": view.name,
+        "nodes": view.nodes.len(),
+        "online": online().count(),
+        "relayed": online().all(|node| node.relayed),
+        "rtt": online().filter_map(|node| node.rtt).min().map(|rtt| rtt.as_secs_f64()),
+        "error": error.map(|error| text::plain(error, MAX_TEXT)),
+        "grants": Value::from_iter(view.partner.grants.iter().map(ToString::to_string)),
+        "offers": Value::from_iter(offers.map(|offer| offer.target.service.as_str())),
+    })
+}
+
+fn member(member: &Member) -> Value {
+    json!({
+        "id": member.id.map(|id| id.0),
+        "role": member.role,
+        "service": member.target.to_string(),
+        "caller": member.caller.as_ref().map(ToString::to_string),
+        "pid": member.pid,
+        "age": member.age.as_secs(),
+        "idle": member.idle.map(|idle| idle.as_secs()),
+        "inFlight": member.in_flight,
+        "memory": member.usage.as_ref().map(|usage| usage.memory),
+    })
+}
+
+fn exit(exit: &Exit) -> Value {
+    json!({
+        "ago": exit.at.elapsed().unwrap_or_default().as_secs(),
+        "service": exit.service,
+        "pid": exit.pid,
+        "reason": exit.reason.label(),
+        "status": text::plain(&exit.status, MAX_TEXT),
+    })
+}
