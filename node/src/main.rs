@@ -5,6 +5,7 @@ mod config;
 mod message;
 mod name;
 mod process;
+mod report;
 mod secret;
 mod session;
 mod store;
