@@ -98,6 +98,7 @@ fn token_of<'a>(state: &'a State, caller: &Caller) -> Option<&'a Secret> {
 }
 
 /// Proof that a local caller may use a bridge. No partner can get one.
+#[derive(Clone)]
 pub struct BridgePermit(Permit);
 
 impl BridgePermit {

@@ -1,5 +1,6 @@
 //! A JSON-RPC message: its bytes, on one line, with a parsed envelope beside them.
 
+mod batches;
 mod envelope;
 mod id;
 pub mod json;
@@ -20,6 +21,7 @@ use self::{
     mcp::code,
 };
 pub use self::{
+    batches::Batches,
     id::{Id, take_answered},
     lines::{LineError, Lines},
 };
@@ -51,9 +53,10 @@ pub struct Packet {
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct ParseError {
-    code: i32,
+    pub code: i32,
     cause: String,
-    id: Option<Id>,
+    /// The id, if it was read before the fault.
+    pub id: Option<Id>,
     is_reply: bool,
 }
 
@@ -117,6 +120,12 @@ impl Message {
 
     pub fn success(id: &Id, result: &Value) -> Self {
         Self::own(format_args!(r#""id":{id},"result":{result}"#))
+    }
+
+    /// A reply whose result keeps the bytes that a server wrote.
+    pub fn success_raw(id: &Id, result: &[u8]) -> Result<Self, ParseError> {
+        let start = format!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#);
+        Self::parse([start.as_bytes(), result, b"}"].concat().into())
     }
 
     pub fn failure(id: Option<&Id>, code: i32, message: &str) -> Self {

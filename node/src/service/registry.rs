@@ -22,7 +22,7 @@ use crate::{
     config::{Config, NodeConfig, Origin, ServiceSpec},
     name::{Name, Target},
     process::Processes,
-    session::{End, EndReason, Era, Refusal, RefusalKind, Session},
+    session::{End, EndReason, Era, Refusal, RefusalKind, Session, SessionId},
     store::{self, ChangeError, Store, Table},
     telemetry::Telemetry,
 };
@@ -130,11 +130,11 @@ impl Registry {
 
     /// The same, for a caller that may try again and so records the last refusal itself.
     pub async fn try_open(&self, permit: Permit, era: Era) -> Result<Session, Refusal> {
-        self.open_as(permit, Role::Session, era).await
+        Ok(self.open_as(permit, Role::Session, era).await?.1)
     }
 
     /// Opens the one session that a service's bridge shares. It is the node's, not the caller's.
-    pub async fn open_bridge(&self, permit: &BridgePermit) -> Result<Session, Refusal> {
+    pub async fn open_bridge(&self, permit: &BridgePermit) -> Result<(SessionId, Session), Refusal> {
         let name = &permit.target().service;
         if self.find(name).is_some_and(|s| !s.spec.bridge || s.spec.url.is_some()) {
             let cause = format!("`{name}` has no bridge: use /mcp/{name}");
@@ -144,7 +144,7 @@ impl Registry {
         self.open_as(permit, Role::Bridge, Era::Any).await
     }
 
-    async fn open_as(&self, permit: Permit, role: Role, era: Era) -> Result<Session, Refusal> {
+    async fn open_as(&self, permit: Permit, role: Role, era: Era) -> Result<(SessionId, Session), Refusal> {
         let service = self.started(permit.target()).await?;
         service.admit(permit.caller(), era)?;
         let quota = permit.limits().map(|limits| limits.sessions(service.spec.slots()));
@@ -158,7 +158,7 @@ impl Registry {
             }
             backend => backend?,
         };
-        Ok(entry.conduct(backend, service.terms(role, era)))
+        Ok((entry.id(), entry.conduct(backend, service.terms(role, era))))
     }
 
     /// The service, once its first start, which runs alone, is over.

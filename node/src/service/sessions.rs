@@ -157,6 +157,11 @@ impl Sessions {
         found.map(|live| live.control.end(end)).is_some()
     }
 
+    pub fn end_all(&self) {
+        let end = EndReason::Stopped.because("the node is stopping");
+        self.live.lock().values().flatten().for_each(|live| drop(live.control.end(end.clone())));
+    }
+
     /// Ends the caller's own longest-quiet session on `target`, since many clients never say that
     /// they have left. Returns whether that made room.
     pub async fn evict(&self, caller: &Caller, target: &Target) -> bool {

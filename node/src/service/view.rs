@@ -48,6 +48,12 @@ impl Offer {
         !self.revisions.is_empty() && self.revisions.iter().all(older)
     }
 
+    /// Whether the server is known to have no revision with sessions.
+    pub fn is_newer(&self) -> bool {
+        let newer = |revision: &String| revision.as_str() >= mcp::SESSIONLESS_REVISION;
+        !self.revisions.is_empty() && self.revisions.iter().all(newer)
+    }
+
     pub fn tool(&self, name: &str) -> Option<&Tool> {
         self.tools.iter().find(|tool| tool.name == name)
     }

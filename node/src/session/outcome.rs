@@ -53,6 +53,14 @@ impl RefusalKind {
         }
     }
 
+    pub fn code(self) -> i32 {
+        match self {
+            // Any code of the newer revision would stop the client from falling back.
+            Self::OlderRevision => code::METHOD_NOT_FOUND,
+            kind => code::for_status(kind.status()),
+        }
+    }
+
     pub fn status(self) -> u16 {
         match self {
             Self::OlderRevision => 400,
@@ -68,12 +76,7 @@ impl RefusalKind {
 
 impl Refusal {
     pub fn reply(&self, id: Option<&Id>) -> Message {
-        let code = match self.kind {
-            // Any code of the newer revision would stop the client from falling back.
-            RefusalKind::OlderRevision => code::METHOD_NOT_FOUND,
-            kind => code::for_status(kind.status()),
-        };
-        Message::failure(id, code, &self.message)
+        Message::failure(id, self.kind.code(), &self.message)
     }
 }
 

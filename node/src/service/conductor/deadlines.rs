@@ -9,7 +9,6 @@ use super::Conductor;
 use crate::{
     message::{
         Id, Message,
-        json::Raw,
         mcp::{self, code},
     },
     service::{calls::Subject, gate},
@@ -141,7 +140,9 @@ impl Conductor {
     pub(super) async fn settle(&self) -> Result<(), End> {
         let subscriptions = self.live.calls.lock().select(|c| c.subject == Subject::Subscription);
         for id in subscriptions {
-            self.withdraw(&id, subscription_closed(&id), Outcome::Ok).await?;
+            if let Some(closed) = subscription_closed(&id) {
+ self.withdraw(&id, closed, Outcome::Ok).await?;
+}
         }
         loop {
             let settled = self.settled.notified();
@@ -153,10 +154,8 @@ impl Conductor {
     }
 }
 
-fn subscription_closed(id: &Id) -> Message {
-    let result = json!({ "resultType": "complete", "_meta": { mcp::meta::SUBSCRIPTION: 0 } });
-    let reply = Message::success(id, &result);
-    // Put in as bytes, since a JSON value would round a long id.
-    let place = reply.meta(mcp::meta::SUBSCRIPTION).map(Raw::span);
-    place.and_then(|span| reply.edited(&mut [(span, id.to_string())]).ok()).unwrap_or(reply)
+/// The result that tells a client that its subscription ended on purpose.
+fn subscription_closed(id: &Id) -> Option<Message> {
+    let result = format!(r#"{{"resultType":"complete","_meta":{{"{}":{id}}}}}"#, mcp::meta::SUBSCRIPTION);
+    Message::success_raw(id, result.as_bytes()).ok()
 }

@@ -1,0 +1,103 @@
+//! Who is asking: the Host and Origin checks, CORS, and the bearer token.
+
+use std::{net::IpAddr, sync::Arc};
+
+use http::{HeaderValue, StatusCode, header, request::Parts};
+use wildmatch::WildMatch;
+
+use super::reply::{self, Response};
+use crate::{
+    access::{Access, Caller},
+    config::HttpConfig,
+    session::{Refusal, RefusalKind},
+    text,
+};
+
+pub struct Guard {
+    hosts: Vec<WildMatch>,
+    origins: Vec<WildMatch>,
+    access: Arc<Access>,
+    no_auth: bool,
+}
+
+impl Guard {
+    pub fn new(config: &HttpConfig, access: Arc<Access>, no_auth: bool) -> Self {
+        let public = config.public_url.as_ref();
+        let globs = |listed: &[String], public: Option<String>| {
+            let all = listed.iter().cloned().chain(public);
+            all.map(|glob| WildMatch::new_case_insensitive(glob.trim_end_matches('/'))).collect()
+        };
+        Self {
+            hosts: globs(&config.allowed_hosts, public.and_then(|url| Some(url.host_str()?.into()))),
+            origins: globs(&config.allowed_origins, public.map(|url| url.origin().ascii_serialization())),
+            access,
+            no_auth,
+        }
+    }
+
+    /// Refuses a request that a foreign web page made. Returns its origin, if it has one.
+    pub fn check_site(&self, head: &Parts) -> Result<Option<HeaderValue>, Refusal> {
+        let foreign = |what: &str, value: &HeaderValue, setting: &str| {
+            let value = text::plain(&String::from_utf8_lossy(value.as_bytes()), 100);
+            RefusalKind::Forbidden
+                .because(format!("the {what} `{value}` is not allowed: add it to `http.{setting}`"))
+        };
+        let host = head.headers.get(header::HOST);
+        if let Some(host) = host.filter(|host| !host.to_str().is_ok_and(|h| self.allows_host(h))) {
+            return Err(foreign("Host", host, "allowed_hosts"));
+        }
+        let Some(origin) = head.headers.get(header::ORIGIN) else { return Ok(None) };
+        let allowed = origin.to_str().is_ok_and(|origin| {
+            let own = origin.split_once("://").zip(host).is_some_and(|((_, at), host)| at == host);
+            own || self.origins.iter().any(|glob| glob.matches(origin))
+        });
+        if allowed { Ok(Some(origin.clone())) } else { Err(foreign("Origin", origin, "allowed_origins")) }
+    }
+
+    /// DNS rebinding needs a name that the attacker controls, so any address is safe.
+    fn allows_host(&self, host: &str) -> bool {
+        let name = match host.rsplit_once(':') {
+            Some((name, port)) if port.bytes().all(|b| b.is_ascii_digit()) => name,
+            _ => host,
+        };
+        name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+            || name.eq_ignore_ascii_case("localhost")
+            || self.hosts.iter().any(|glob| glob.matches(name) || glob.matches(host))
+    }
+
+    pub fn authenticate(&self, head: &Parts) -> Result<Caller, Refusal> {
+        let credentials = head.headers.get(header::AUTHORIZATION).and_then(|v| v.to_str().ok());
+        let caller = match credentials.and_then(|credentials| credentials.split_once(' ')) {
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
+                self.access.authenticate(token.trim())
+            }
+            _ if self.no_auth => Ok(Caller::Anonymous),
+            _ => Err(RefusalKind::Unauthenticated.because(
+                "send `Authorization: Bearer TOKEN`, with the token that `slotmesh token` prints",
+            )),
+        };
+        caller.or_else(|refusal| self.no_auth.then_some(Caller::Anonymous).ok_or(refusal))
+    }
+}
+
+/// Allows whatever headers were asked for, since `Mcp-Param-*` cannot be listed ahead.
+pub fn preflight(head: &Parts) -> Response {
+    let mut response = reply::empty(StatusCode::NO_CONTENT);
+    let headers = response.headers_mut();
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, reply::METHODS);
+    headers.insert(header::ACCESS_CONTROL_MAX_AGE, 600.into());
+    if let Some(asked) = head.headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());
+    }
+    response
+}
+
+/// Lets the pages of an allowed origin read the response.
+pub fn share_with(origin: Option<HeaderValue>, response: &mut Response) {
+    const EXPOSED: &str = "Mcp-Session-Id, MCP-Protocol-Version, Retry-After, WWW-Authenticate";
+    let Some(origin) = origin else { return };
+    let headers = response.headers_mut();
+    headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(EXPOSED));
+    headers.append(header::VARY, HeaderValue::from_static("Origin"));
+}

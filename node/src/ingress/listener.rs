@@ -1,0 +1,218 @@
+//! Accepts HTTP connections, keeps their number bounded, and closes them in order at the end.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use http_body_util::BodyExt;
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket, TcpStream},
+    task::{self, AbortHandle, JoinSet},
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use super::reply::Response;
+use crate::{
+    config::{Config, TlsConfig},
+    tls,
+};
+
+/// How long the last responses get to reach their clients.
+const LINGER: Duration = Duration::from_secs(2);
+/// The pause after a failed accept that closing idle connections cannot cure.
+const BREATHER: Duration = Duration::from_millis(100);
+
+pub struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+    max_connections: usize,
+    read_timeout: Duration,
+    stall_timeout: Duration,
+}
+
+/// Since when a connection has had no request; `None` while it has one.
+type Idle = Arc<Mutex<Option<Instant>>>;
+
+/// Marks a connection as in use, from a request's head to the end of its response.
+struct Busy(Idle);
+
+impl Busy {
+    fn new(idle: Idle) -> Self {
+        *idle.lock() = None;
+        Self(idle)
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        *self.0.lock() = Some(Instant::now());
+    }
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, tls: Option<&TlsConfig>, config: &Config) -> anyhow::Result<Self> {
+        let listen = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(4096)
+        };
+        // Half of the descriptors are left for children's pipes, the mesh and the state.
+        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        let affordable = descriptors.map_or(usize::MAX, |limit| (limit / 2) as usize);
+        Ok(Self {
+            socket: listen().with_context(|| format!("cannot listen for HTTP on {address}"))?,
+            tls: tls.map(|files| tls::acceptor(files, &[b"http/1.1"])).transpose()?,
+            max_connections: config.http.max_connections.min(affordable),
+            read_timeout: config.http.read_timeout.get(),
+            stall_timeout: config.node.stall_timeout.get(),
+        })
+    }
+
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
+    /// Serves until `stop`, then lets the responses in progress finish.
+    pub async fn serve<F>(
+        self,
+        handler: impl Fn(http::Request<Incoming>) -> F + Clone + Send + Sync + 'static,
+        stop: CancellationToken,
+    ) where
+        F: Future<Output = Response> + Send + 'static,
+    {
+        let mut tasks = JoinSet::new();
+        let mut open = HashMap::new();
+        loop {
+            let accepted = tokio::select! {
+                biased;
+                () = stop.cancelled() => break,
+                Some(done) = tasks.join_next_with_id() => {
+                    open.remove(&done.map_or_else(|error| error.id(), |(id, ())| id));
+                    continue;
+                }
+                accepted = self.socket.accept() => accepted,
+            };
+            let stream = match accepted {
+                Ok((stream, _)) => stream,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                Err(error) => {
+                    if !shed(&mut open) {
+                        warn!(%error, "cannot accept a connection");
+                        sleep(BREATHER).await;
+                    }
+                    task::yield_now().await;
+                    continue;
+                }
+            };
+            if open.len() >= self.max_connections && !shed(&mut open) {
+                self.turn_away(stream);
+                continue;
+            }
+            let idle = Arc::new(Mutex::new(Some(Instant::now())));
+            let connection = self.connection(stream, handler.clone(), idle.clone(), stop.child_token());
+            let task = tasks.spawn(connection);
+            open.insert(task.id(), (task, idle));
+        }
+        drop(self);
+        let _cut_short = timeout(LINGER, async { while tasks.join_next().await.is_some() {} }).await;
+    }
+
+    fn connection<H, F>(
+        &self,
+        stream: TcpStream,
+        handler: H,
+        idle: Idle,
+        stop: CancellationToken,
+    ) -> impl Future<Output = ()> + use<H, F>
+    where
+        H: Fn(http::Request<Incoming>) -> F,
+        F: Future<Output = Response> + Send + 'static,
+    {
+        // Without the second, a client that stopped reading would keep its connection for ever.
+        let unread = (self.stall_timeout * 2).max(Duration::from_secs(60)).as_millis();
+        let _ = stream.set_nodelay(true);
+        let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, unread.min(1 << 30) as u32);
+        let (tls, read_timeout) = (self.tls.clone(), self.read_timeout);
+        async move {
+            let Some(tls) = tls else {
+                return converse(stream, handler, idle, read_timeout, stop).await;
+            };
+            let secure = async {
+                if let Ok(Ok(stream)) = timeout(read_timeout, tls.accept(stream)).await {
+                    converse(stream, handler, idle, read_timeout, stop).await;
+                }
+            };
+            // Boxed, so that a plain connection does not pay for the size of a TLS one.
+            Box::pin(secure).await;
+        }
+    }
+
+    fn turn_away(&self, stream: TcpStream) {
+        let cause = format!("all {} connections are in use (max_connections)", self.max_connections);
+        let refusal = crate::session::RefusalKind::Full.because(cause).reply(None);
+        let head = format!(
+            "HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n\
+             Content-Length: {}\r\nRetry-After: 1\r\nConnection: close\r\n\r\n",
+            refusal.len()
+        );
+        if self.tls.is_none() {
+            // Closing with the request unread would reset the connection before this arrives.
+            let _ = rustix::io::read(&stream, &mut [0; 4096]);
+            let _ = rustix::io::write(&stream, &[head.as_bytes(), refusal.bytes()].concat());
+        }
+    }
+}
+
+/// Closes the connections that have been idle longest, several at a time so that a flood costs
+/// little. Returns whether there were any.
+fn shed(open: &mut HashMap<task::Id, (AbortHandle, Idle)>) -> bool {
+    let mut idle: Vec<_> =
+        open.iter().filter_map(|(id, (_, idle))| Some(((*idle.lock())?, *id))).collect();
+    idle.sort_unstable_by_key(|(since, _)| *since);
+    idle.truncate(open.len().div_ceil(16));
+    idle.iter().filter_map(|(_, id)| open.remove(id)).for_each(|(task, _)| task.abort());
+    !idle.is_empty()
+}
+
+async fn converse<F>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    handler: impl Fn(http::Request<Incoming>) -> F,
+    idle: Idle,
+    read_timeout: Duration,
+    stop: CancellationToken,
+) where
+    F: Future<Output = Response> + Send + 'static,
+{
+    let service = service_fn(move |request| {
+        let (busy, response) = (Busy::new(idle.clone()), handler(request));
+        async move {
+            // The closure never runs. It ties `busy` to the life of the body.
+            let keep = move |never: Infallible| (&busy, never).1;
+            Ok::<_, Infallible>(response.await.map(|body| body.map_err(keep)))
+        }
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(read_timeout);
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    // A broken connection is the client's business, and its requests clean up as they are dropped.
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        () = stop.cancelled() => connection.as_mut().graceful_shutdown(),
+    }
+    drop(connection.await);
+}

@@ -1,0 +1,100 @@
+//! The HTTP+SSE transport of 2024-11-05: one stream down, and POSTs up, for each session.
+
+use std::{
+    sync::Arc,
+    task::{Poll, ready},
+};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use http::StatusCode;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use url::Url;
+
+use super::{
+    events::Event,
+    reply::{self, Rejection, Response},
+    request::Call,
+    table::Table,
+};
+use crate::{
+    message::{Batches, Packet},
+    router::Router,
+    session::{Control, Era, Session, queue},
+};
+
+pub struct SseSessions {
+    router: Arc<Router>,
+    sessions: Table<Inlet>,
+    /// The path under which a reverse proxy serves this node.
+    prefix: String,
+}
+
+struct Inlet {
+    input: queue::Sender,
+    control: Control,
+    batches: Mutex<Batches>,
+    /// Batches that a cancellation completed.
+    completed: mpsc::Sender<Bytes>,
+}
+
+/// Takes the session out of the table when its stream goes.
+struct Registration(Arc<SseSessions>, Arc<str>);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.0.sessions.retire(self.1.clone());
+    }
+}
+
+impl SseSessions {
+    pub fn new(router: Arc<Router>, public_url: Option<&Url>) -> Arc<Self> {
+        let prefix = public_url.map_or("", |url| url.path().trim_end_matches('/')).to_owned();
+        Arc::new(Self { router, sessions: Table::new(), prefix })
+    }
+
+    /// The session lasts as long as this response.
+    pub async fn open(self: &Arc<Self>, call: Call) -> Result<Response, Rejection> {
+        let Session { input, mut output, control } =
+            self.router.open(call.caller.clone(), call.target.clone(), Era::Any).await?;
+        let (completed, mut batches) = mpsc::channel(1);
+        let inlet = Inlet { input, control: control.clone(), batches: Mutex::default(), completed };
+        let inlet = Arc::new(inlet);
+        let id = self.sessions.insert(&call, control.clone(), inlet.clone());
+        let endpoint = format!("{}{}?session={id}", self.prefix, call.head.uri.path());
+        let attending = (control.hold(), Registration(self.clone(), id));
+        let messages = stream::poll_fn(move |cx| {
+            let _ = &attending;
+            loop {
+                if let Poll::Ready(Some(batch)) = batches.poll_recv(cx) {
+                    return Poll::Ready(Some(batch));
+                }
+                let Ok(message) = ready!(output.poll_recv(cx)) else { return Poll::Ready(None) };
+                if let Some(line) = inlet.batches.lock().gather(message) {
+                    return Poll::Ready(Some(line));
+                }
+            }
+        });
+        let endpoint = stream::iter([Event { name: "endpoint", data: endpoint.into() }]);
+        Ok(reply::events(endpoint.chain(messages.map(Event::message)), call.keep_alive))
+    }
+
+    pub async fn post(&self, call: Call, packet: Packet) -> Result<Response, Rejection> {
+        // A 405 is what makes a client that tried Streamable HTTP here fall back to this transport.
+        let id = call.query("session").ok_or_else(|| {
+            Rejection::method_not_allowed("GET this URL, and POST to the endpoint that it names")
+        })?;
+        let inlet = self.sessions.get(&call, &id)?;
+        let completed = inlet.batches.lock().expect(&packet);
+        for message in packet.messages {
+            if inlet.input.send(message).await.is_err() {
+                return Err(Rejection::session_ended(&inlet.control.ended().await));
+            }
+        }
+        for batch in completed {
+            drop(inlet.completed.send(batch).await);
+        }
+        Ok(reply::empty(StatusCode::ACCEPTED))
+    }
+}

@@ -1,0 +1,79 @@
+//! HTTP sessions by their secret id, each for its own caller and target only.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
+use http::StatusCode;
+use parking_lot::Mutex;
+
+use super::{reply::Rejection, request::Call};
+use crate::{
+    access::Caller,
+    name::Target,
+    secret::Secret,
+    session::{Control, End},
+};
+
+/// How many ended sessions can still tell their clients why.
+const REMEMBERED: usize = 256;
+
+pub struct Table<T>(Mutex<State<T>>);
+
+struct State<T> {
+    entries: HashMap<Arc<str>, Entry<T>>,
+    ended: VecDeque<Arc<str>>,
+}
+
+struct Entry<T> {
+    caller: Caller,
+    target: Target,
+    control: Control,
+    session: Option<Arc<T>>,
+}
+
+impl<T> Table<T> {
+    pub fn new() -> Self {
+        Self(Mutex::new(State { entries: HashMap::new(), ended: VecDeque::new() }))
+    }
+
+    /// Returns the new session's id.
+    pub fn insert(&self, call: &Call, control: Control, session: Arc<T>) -> Arc<str> {
+        let id = Arc::<str>::from(Secret::generate("").expose());
+        let (caller, target) = (call.caller.clone(), call.target.clone());
+        let entry = Entry { caller, target, control, session: Some(session) };
+        self.0.lock().entries.insert(id.clone(), entry);
+        id
+    }
+
+    /// Another caller's session looks the same as one that never was.
+    pub fn get(&self, call: &Call, id: &str) -> Result<Arc<T>, Rejection> {
+        let state = self.0.lock();
+        let entry = state.entries.get(id);
+        match entry.filter(|entry| entry.caller == call.caller && entry.target == call.target) {
+            Some(Entry { control, session, .. }) => match (control.reason(), session) {
+                (None, Some(session)) => Ok(session.clone()),
+                _ => Err(Rejection::session_ended(&control.end(End::closed()))),
+            },
+            None => {
+                let cause = "the session is unknown or has ended: start a new one";
+                Err(Rejection::new(StatusCode::NOT_FOUND, cause))
+            }
+        }
+    }
+
+    /// Lets go of a session, and keeps only why it ended.
+    pub fn retire(&self, id: Arc<str>) {
+        let mut state = self.0.lock();
+        let session = state.entries.get_mut(&id).and_then(|entry| entry.session.take());
+        state.ended.push_back(id);
+        if state.ended.len() > REMEMBERED
+            && let Some(oldest) = state.ended.pop_front()
+        {
+            state.entries.remove(&oldest);
+        }
+        drop(state);
+        drop(session);
+    }
+}

@@ -1,0 +1,189 @@
+//! Wires the parts into a node, runs it, and stops it in order.
+
+mod hints;
+mod systemd;
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, ensure};
+use libp2p::Multiaddr;
+use tokio::{
+    runtime::Builder,
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use crate::{
+    access::Access,
+    admin,
+    config::{Config, ServiceSpec},
+    home::Home,
+    ingress::{self, Ingress, Listener, page::Page},
+    mesh::Mesh,
+    name::Name,
+    process::Processes,
+    reload::{Reloader, Source},
+    router::Router,
+    service::Registry,
+    store::Store,
+    telemetry::{self, Telemetry},
+};
+
+/// The flags of `slotmesh run`.
+pub struct Options {
+    pub home: PathBuf,
+    pub config: Option<PathBuf>,
+    pub http: Option<SocketAddr>,
+    /// An empty list only dials.
+    pub p2p: Option<Vec<Multiaddr>>,
+    pub demo: bool,
+    pub no_auth: bool,
+}
+
+/// Runs a node until SIGTERM or SIGINT has drained it.
+pub fn run(options: Options) -> anyhow::Result<()> {
+    let path = options.config.as_deref().map(std::path::absolute).transpose()?;
+    let source = Source { path, extra: options.demo.then(demo_service) };
+    let file = Arc::new(source.load()?);
+    let config = options.applied_to(&file)?;
+    let _logs = telemetry::init_logs(&config.log)?;
+    let home = Home::lock(&options.home)?;
+    let mut runtime = match config.node.workers {
+        1 => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    let runtime = runtime.worker_threads(config.node.workers).enable_all().build()?;
+    let served = runtime.block_on(serve(&home, &config, file, source, &options));
+    // A name look-up that is stuck must not hold up the exit.
+    runtime.shutdown_background();
+    served
+}
+
+/// `config` is the `file` with the flags applied.
+async fn serve(
+    home: &Home,
+    config: &Config,
+    file: Arc<Config>,
+    source: Source,
+    options: &Options,
+) -> anyhow::Result<()> {
+    // First, so that a signal during the start is acted on rather than fatal.
+    let (mut terminate, mut interrupt, mut hangup) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::hangup())?,
+    );
+    let state = home.path().join("state.db");
+    let store = Arc::new(Store::open(&state).with_context(|| format!("{}", state.display()))?);
+    let telemetry = Telemetry::start(config, home.path())?;
+    let processes = Processes::start(home.path(), telemetry.clone())?;
+    let http = Listener::bind(config.http.listen, config.http.tls.as_ref(), config)?;
+    let metrics = config.metrics.listen.map(|at| Listener::bind(at, None, config)).transpose()?;
+
+    let access = Access::load(store.clone(), telemetry.clone())?;
+    let registry =
+        Registry::new(config.node, access.clone(), store, processes.clone(), telemetry.clone());
+    registry.start(file.clone()).await?;
+    let mesh =
+        Mesh::start(home.path(), config, access.clone(), registry.clone(), telemetry.clone()).await?;
+    let reloader = Reloader::new(source, file, registry.clone());
+    let router = Arc::new(Router { access, registry, mesh, processes, telemetry });
+
+    let (page, http_url) = (Page::new(router.clone()), http_url(config, http.local_addr()?));
+    let (mut listeners, close) = (JoinSet::new(), CancellationToken::new());
+    let ingress = Ingress::new(router.clone(), page.clone(), config, options.no_auth);
+    listeners.spawn(http.serve(move |request| ingress.clone().serve(request), close.clone()));
+    if let Some(metrics) = metrics {
+        info!(address = %metrics.local_addr()?, "serving metrics");
+        let router = router.clone();
+        let handler = move |request| ingress::serve_metrics(router.clone(), request);
+        listeners.spawn(metrics.serve(handler, close.clone()));
+    }
+    let parts = admin::Parts {
+        router: router.clone(),
+        reloader: reloader.clone(),
+        page,
+        http_url: http_url.clone(),
+        no_auth: options.no_auth,
+    };
+    let admin = admin::serve(home, parts, &config.admin).await?;
+
+    info!(%http_url, peer_id = %router.mesh.peer_id(), "node is ready");
+    hints::print(options, &http_url);
+    let _watchdog = systemd::ready();
+    let mut stop_signal = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    let reloads = async {
+        while hangup.recv().await.is_some() {
+            // The outcome is logged, and there is no one else to tell.
+            drop(reloader.reload().await);
+        }
+    };
+    tokio::select! {
+        () = stop_signal() => {}
+        () = reloads => {}
+    }
+
+    info!("draining");
+    systemd::stopping();
+    tokio::select! {
+        () = router.registry.drain() => {}
+        () = stop_signal() => warn!("a second signal cut the drain short"),
+    }
+    router.registry.sessions().end_all();
+    // The fronts close only now, since a call in flight may need its client until it ends.
+    close.cancel();
+    tokio::join!(
+        listeners.join_all(),
+        router.mesh.shutdown(),
+        admin.shutdown(),
+        router.processes.all_ended(),
+    );
+    router.telemetry.flush().await;
+    info!("stopped");
+    Ok(())
+}
+
+impl Options {
+    fn applied_to(&self, file: &Config) -> anyhow::Result<Config> {
+        let mut config = file.clone();
+        config.http.listen = self.http.unwrap_or(config.http.listen);
+        config.mesh.listen = self.p2p.clone().or(config.mesh.listen);
+        if self.demo && config.mesh.listen.is_none() {
+            let loopback = ["/ip4/127.0.0.1/udp/0/quic-v1", "/ip4/127.0.0.1/tcp/0"];
+            config.mesh.listen = Some(loopback.into_iter().flat_map(str::parse).collect());
+        }
+        ensure!(
+            !self.no_auth || config.http.listen.ip().is_loopback(),
+            "--no-auth is allowed on loopback only, and HTTP would listen on {}",
+            config.http.listen
+        );
+        Ok(config)
+    }
+}
+
+fn demo_service() -> (Name, ServiceSpec) {
+    let command = vec!["/proc/self/exe".into(), "sample-server".into()];
+    let written = Some("slotmesh sample-server".into());
+    (Name::fixed("demo"), ServiceSpec { command, written, ..ServiceSpec::default() })
+}
+
+/// Where clients find the ingress, with no slash at the end.
+fn http_url(config: &Config, mut bound: SocketAddr) -> String {
+    if let Some(public) = &config.http.public_url {
+        return public.as_str().trim_end_matches('/').to_owned();
+    }
+    if bound.ip().is_unspecified() {
+        bound.set_ip(match bound {
+            SocketAddr::V4(_) => std::net::Ipv4Addr::LOCALHOST.into(),
+            SocketAddr::V6(_) => std::net::Ipv6Addr::LOCALHOST.into(),
+        });
+    }
+    format!("{}://{bound}", if config.http.tls.is_some() { "https" } else { "http" })
+}
