@@ -4,16 +4,20 @@
 pub fn plain(text: &str, max: usize) -> String {
     let mut chars = text.chars().map(|c| match c {
         '\n' | '\r' | '\t' | '\u{2028}' | '\u{2029}' => ' ',
-        // Bidirectional controls reorder what a reader sees.
-        '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => '\u{fffd}',
-        c if c.is_control() => '\u{fffd}',
-        c => c,
+        c if is_inert(c) => c,
+        _ => '\u{fffd}',
     });
     let mut plain: String = chars.by_ref().take(max).collect();
     if chars.next().is_some() {
         plain.push('…');
     }
     plain
+}
+
+/// Whether a terminal only shows `c`. Bidirectional controls reorder what a reader sees.
+pub fn is_inert(c: char) -> bool {
+    !c.is_control()
+        && !matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// An error with each of its causes, on one line.

@@ -1,0 +1,138 @@
+//! The node's state as the API's messages. No environment, header or token passes through here.
+
+use std::time::{Duration, SystemTime};
+
+use slotmesh_proto::v1;
+
+use crate::{
+    access::{Caller, Invite},
+    config::{Client, Origin, Partner},
+    mesh::{NodeView, PartnerView},
+    name::Name,
+    process::LogLine,
+    report::Member,
+    router::Router,
+    service::{Health, Offer, ServiceView},
+};
+
+pub fn count(count: usize) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
+pub fn duration(duration: Duration) -> Option<slotmesh_proto::Duration> {
+    duration.try_into().ok()
+}
+
+fn origin(origin: Origin) -> i32 {
+    match origin {
+        Origin::Config => v1::Origin::Config.into(),
+        Origin::Api => v1::Origin::Api.into(),
+    }
+}
+
+/// The local services, then the partners'.
+pub fn services(router: &Router) -> Vec<v1::ServiceInfo> {
+    router.registry.list().iter().map(service).chain(shared(router, None)).collect()
+}
+
+/// What one partner shares with this node, or what all do.
+pub fn shared(router: &Router, partner: Option<&Name>) -> Vec<v1::ServiceInfo> {
+    let listings = router.directory(&Caller::Operator).into_iter().filter(|listing| {
+        listing.target.partner.as_ref().is_some_and(|name| partner.is_none_or(|only| only == name))
+    });
+    listings
+        .map(|listing| v1::ServiceInfo {
+            name: listing.target.to_string(),
+            origin: v1::Origin::Partner.into(),
+            ..probed(&listing.health, &listing.offer)
+        })
+        .collect()
+}
+
+pub fn service(view: &ServiceView) -> v1::ServiceInfo {
+    v1::ServiceInfo {
+        name: view.name.to_string(),
+        origin: origin(view.origin),
+        summary: view.spec.summary(),
+        slots: Some(count(view.spec.slots())),
+        slots_used: Some(count(view.slots_used)),
+        spares: Some(count(view.spares)),
+        ..probed(&view.health, &view.offer)
+    }
+}
+
+fn probed(health: &Health, offer: &Offer) -> v1::ServiceInfo {
+    let (health, reason) = match health {
+        Health::Starting => (v1::ServiceHealth::Starting, String::new()),
+        Health::Healthy => (v1::ServiceHealth::Healthy, String::new()),
+        Health::Unhealthy(end) => (v1::ServiceHealth::Unhealthy, end.detailed()),
+    };
+    v1::ServiceInfo {
+        health: health.into(),
+        reason,
+        server: offer.server.clone(),
+        revisions: offer.revisions.clone(),
+        tools: offer.tools.iter().map(|tool| tool.name.clone()).collect(),
+        ..Default::default()
+    }
+}
+
+pub fn log_line(line: LogLine) -> v1::ReadLogsResponse {
+    v1::ReadLogsResponse {
+        time: Some(line.at.into()),
+        session: line.session.map(|id| id.0),
+        pid: line.pid,
+        text: line.text,
+    }
+}
+
+pub fn member(member: Member) -> v1::SessionInfo {
+    MEMBER
+}
+
+pub fn terms(partner: &Partner) -> v1::PartnerTerms {
+    let live = partner.grants.iter().filter(|grant| grant.is_live(SystemTime::now()));
+    v1::PartnerTerms {
+        grants: live.map(ToString::to_string).collect(),
+        relay: Some(partner.relay),
+        max_sessions: partner.max_sessions.map(count),
+        rate: Some(partner.limits().requests_per_second),
+    }
+}
+
+pub fn partner(view: PartnerView) -> v1::PartnerInfo {
+    let node = |node: NodeView| v1::PartnerNodeInfo {
+        peer_id: node.peer.to_string(),
+        fingerprint: node.fingerprint,
+        online: node.online,
+        relayed: node.relayed,
+        address: node.address.map(|address| address.to_string()),
+        rtt: node.rtt.and_then(duration),
+        last_error: node.last_error,
+        reserved: node.reserved,
+    };
+    v1::PartnerInfo {
+        name: view.name.to_string(),
+        origin: origin(view.partner.origin),
+        terms: Some(terms(&view.partner)),
+        nodes: view.nodes.into_iter().map(node).collect(),
+        use_relay: view.partner.use_relay,
+    }
+}
+
+pub fn invite((name, invite): (&Name, &Invite)) -> v1::InviteInfo {
+    v1::InviteInfo {
+        name: name.to_string(),
+        terms: Some(terms(&invite.terms)),
+        expires: Some(invite.expires.into()),
+    }
+}
+
+pub fn client((name, client): (&Name, &Client)) -> v1::TokenInfo {
+    v1::TokenInfo {
+        name: name.to_string(),
+        origin: origin(client.origin),
+        targets: client.targets.clone().unwrap_or_else(|| vec!["*".into()]),
+        bridge: client.may_bridge(),
+    }
+}

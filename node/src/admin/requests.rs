@@ -1,0 +1,103 @@
+//! Reads the fields of requests into the node's validated types.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    path::PathBuf,
+    str::FromStr,
+    time::{Duration, SystemTime},
+};
+
+use slotmesh_proto::v1;
+use tonic::Result;
+
+use super::status::invalid;
+use crate::{
+    config::{Grant, Period, Sandbox, ServiceSpec, Size},
+    name::Target,
+    secret::Secret,
+    text,
+};
+
+pub fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T> {
+    text.parse().map_err(invalid)
+}
+
+pub fn grants(grants: &[String]) -> Result<Vec<Grant>> {
+    grants.iter().map(|grant| parse(grant)).collect()
+}
+
+pub fn count(count: Option<u32>) -> Option<usize> {
+    count.map(|count| count as usize)
+}
+
+pub fn period(field: &str, period: Option<slotmesh_proto::Duration>) -> Result<Option<Period>> {
+    let read = |period| {
+        let period = Duration::try_from(period).map_err(|error| error.to_string())?;
+        humantime::format_duration(period).to_string().parse::<Period>()
+    };
+    period.map(read).transpose().map_err(|cause| invalid(format!("{field}: {cause}")))
+}
+
+pub fn time(field: &str, time: Option<slotmesh_proto::Timestamp>) -> Result<Option<SystemTime>> {
+    let time = time.map(SystemTime::try_from).transpose();
+    time.map_err(|cause| invalid(format!("{field}: {cause}")))
+}
+
+/// Whether the result makes sense as a service is for [`ServiceSpec::validate`] to say.
+pub fn spec(spec: v1::ServiceSpec) -> Result<ServiceSpec> {
+    let default = ServiceSpec::default();
+    let paths = |paths: Vec<String>| paths.into_iter().map(path).collect::<Result<_>>();
+    let sandbox = |v1::SandboxSpec { read, write, tcp }| -> Result<_> {
+        Ok(Sandbox { read: paths(read)?, write: paths(write)?, tcp })
+    };
+    if let (Some(program), None) = (spec.command.first(), &spec.cwd)
+        && program.contains('/')
+    {
+        path(program.clone())?;
+    }
+    Ok(ServiceSpec {
+        command: spec.command,
+        env: secrets(spec.env),
+        cwd: spec.cwd.map(path).transpose()?,
+        warm: count(spec.warm),
+        max_warm: count(spec.max_warm).unwrap_or(default.max_warm),
+        bridge: spec.bridge.unwrap_or(default.bridge),
+        max_memory: spec.max_memory_bytes.map(Size),
+        user: spec.user,
+        sandbox: spec.sandbox.map(sandbox).transpose()?,
+        url: spec.url,
+        headers: secrets(spec.headers),
+        ca_file: spec.ca_file.map(path).transpose()?,
+        slots: count(spec.slots),
+        idle_timeout: period("idle_timeout", spec.idle_timeout)?.unwrap_or(default.idle_timeout),
+        start_timeout: period("start_timeout", spec.start_timeout)?
+            .unwrap_or(default.start_timeout),
+        max_lifetime: period("max_lifetime", spec.max_lifetime)?,
+        call_timeout: period("call_timeout", spec.call_timeout)?,
+        written: spec.summary,
+    })
+}
+
+/// A stored path must not depend on where the node happens to be started.
+fn path(path: String) -> Result<PathBuf> {
+    if path.starts_with('/') {
+        return Ok(path.into());
+    }
+    Err(invalid(format!("`{}` must be an absolute path", text::plain(&path, 200))))
+}
+
+fn secrets(values: BTreeMap<String, String>) -> BTreeMap<String, Secret> {
+    values.into_iter().map(|(key, value)| (key, value.into())).collect()
+}
+
+/// Refuses a glob that no target could match, such as a list with commas.
+pub fn check_globs(globs: &[String]) -> Result<()> {
+    match globs.iter().find(|glob| glob.replace(['*', '?'], "x").parse::<Target>().is_err()) {
+        Some(glob) => Err(invalid(format!(
+            "`{}` matches no target: write SERVICE or PARTNER/SERVICE, with `*` for any text",
+            text::plain(glob, 200)
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,199 @@
+//! `add`: turns flags into a service's definition, and registers it.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use clap::ArgGroup;
+use slotmesh_proto::v1;
+
+use super::{
+    client::Client,
+    output::{self, counted, hint, out},
+};
+use crate::{
+    config::{Period, Size},
+    name::Name,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  slotmesh add time -- uvx mcp-server-time
+  slotmesh add git --env GIT_TOKEN --slots 8 -- uvx mcp-server-git
+  slotmesh add docs --url https://docs.example.com/mcp --header 'Authorization: Bearer TOKEN'";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, group = ArgGroup::new("backend").required(true))]
+#[command(override_usage = "slotmesh add <NAME> [OPTIONS] -- <COMMAND>...\n       \
+                            slotmesh add <NAME> [OPTIONS] --url <URL>")]
+pub struct Add {
+    /// What clients and partners will call the service
+    name: Name,
+    /// The server's program and arguments. No shell is involved
+    #[arg(last = true, group = "backend")]
+    command: Vec<String>,
+    /// The most sessions at one time [default: 16, or 256 for a URL]
+    #[arg(long, value_name = "N")]
+    slots: Option<u32>,
+    /// How long a quiet session is kept [default: 10m]
+    #[arg(long, value_name = "TIME")]
+    idle_timeout: Option<Period>,
+    /// How long a probe may take [default: 2m]
+    #[arg(long, value_name = "TIME")]
+    start_timeout: Option<Period>,
+    /// The longest that a session may last
+    #[arg(long, value_name = "TIME")]
+    max_lifetime: Option<Period>,
+    /// The longest that a request may take
+    #[arg(long, value_name = "TIME")]
+    call_timeout: Option<Period>,
+    #[command(flatten)]
+    process: ProcessFlags,
+    #[command(flatten)]
+    upstream: UrlFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For a command")]
+struct ProcessFlags {
+    /// Set a variable; a name alone takes its value from this shell; repeatable
+    #[arg(long, value_name = "K[=V]")]
+    env: Vec<String>,
+    /// Where the server runs [default: here, if an argument names a file here]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Spare processes to keep at all times [default: one, while there is demand]
+    #[arg(long, value_name = "N")]
+    warm: Option<u32>,
+    /// How far spares grow after a burst of sessions [default: 4]
+    #[arg(long, value_name = "N")]
+    max_warm: Option<u32>,
+    /// Turn off the shared bridge
+    #[arg(long)]
+    no_bridge: bool,
+    /// A limit on each session's process tree, such as 512MiB
+    #[arg(long, value_name = "SIZE")]
+    max_memory: Option<Size>,
+    /// Run the server as this user
+    #[arg(long)]
+    user: Option<String>,
+    /// Confine the server with Landlock. Each --sandbox-* flag implies this
+    #[arg(long)]
+    sandbox: bool,
+    /// A path that the confined server may read; repeatable
+    #[arg(long, value_name = "PATH")]
+    sandbox_read: Vec<PathBuf>,
+    /// A path that the confined server may write; repeatable
+    #[arg(long, value_name = "PATH")]
+    sandbox_write: Vec<PathBuf>,
+    /// Let the confined server use TCP
+    #[arg(long)]
+    sandbox_tcp: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For a URL")]
+struct UrlFlags {
+    /// The server's MCP endpoint, on any HTTP transport
+    #[arg(long, group = "backend")]
+    url: Option<String>,
+    /// A header for every request; repeatable
+    #[arg(long, value_name = "K: V")]
+    header: Vec<String>,
+    /// PEM certificates to trust, beside the system's
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+}
+
+impl Add {
+    pub async fn run(self, node: &mut Client) -> Result<()> {
+        let name = self.name.to_string();
+        let request = v1::RegisterServiceRequest {
+            name: name.clone(),
+            spec: Some(self.spec()?),
+            ..Default::default()
+        };
+        let what = format!("probing {name}");
+        let added = output::progress(&what, node.register_service(request)).await?.into_inner();
+        out!("added {name}: {}", counted(added.service.unwrap_or_default().tools.len(), "tool"));
+        Ok(())
+    }
+
+    /// The node runs somewhere else, so relative paths are resolved here.
+    fn spec(self) -> Result<v1::ServiceSpec> {
+        let Self { mut command, process, upstream, .. } = self;
+        let mut cwd = process.cwd;
+        if cwd.is_none()
+            && let Some(path) = command.iter().skip(1).find(|word| names_file_in(".", word))
+        {
+            hint!("the server will run in this folder, since `{path}` is here");
+            cwd = Some(".".into());
+        }
+        if let Some(program) = command.first_mut().filter(|program| program.contains('/'))
+            && (cwd.is_none() || Path::new(program).exists())
+        {
+            *program = absolute(&program)?;
+        }
+        let paths = |paths: &[PathBuf]| paths.iter().map(absolute).collect::<Result<_>>();
+        let sandbox = v1::SandboxSpec {
+            read: paths(&process.sandbox_read)?,
+            write: paths(&process.sandbox_write)?,
+            tcp: process.sandbox_tcp,
+        };
+        Ok(v1::ServiceSpec {
+            command,
+            env: process.env.iter().map(|text| variable(text)).collect::<Result<_>>()?,
+            cwd: cwd.map(absolute).transpose()?,
+            warm: process.warm,
+            max_warm: process.max_warm,
+            bridge: process.no_bridge.then_some(false),
+            max_memory_bytes: process.max_memory.map(|size| size.0),
+            user: process.user,
+            sandbox: (process.sandbox || sandbox != Default::default()).then_some(sandbox),
+            url: upstream.url,
+            headers: upstream.header.iter().map(|text| header(text)).collect::<Result<_>>()?,
+            ca_file: upstream.ca_file.map(absolute).transpose()?,
+            slots: self.slots,
+            idle_timeout: period(self.idle_timeout),
+            start_timeout: period(self.start_timeout),
+            max_lifetime: period(self.max_lifetime),
+            call_timeout: period(self.call_timeout),
+            summary: None,
+        })
+    }
+}
+
+pub fn period(period: Option<Period>) -> Option<slotmesh_proto::Duration> {
+    period?.get().try_into().ok()
+}
+
+/// Whether an argument, or the value in `--flag=value`, is a path relative to `folder`.
+pub fn names_file_in(folder: impl AsRef<Path>, argument: &str) -> bool {
+    let path = argument.split_once('=').map_or(argument, |(_, value)| value);
+    let relative = !path.is_empty() && !path.starts_with('/');
+    relative
+        && (path.starts_with("./") || path.starts_with("../") || folder.as_ref().join(path).exists())
+}
+
+pub fn absolute(path: impl AsRef<Path>) -> Result<String> {
+    let path = path.as_ref();
+    let unusable = || format!("the path `{}` cannot be used", path.display());
+    let absolute = std::path::absolute(path).with_context(unusable)?;
+    absolute.to_str().map(Into::into).context("it is not UTF-8").with_context(unusable)
+}
+
+fn variable(text: &str) -> Result<(String, String)> {
+    if let Some((name, value)) = text.split_once('=') {
+        return Ok((name.into(), value.into()));
+    }
+    let unset = || format!("`{text}` is not set in this shell: write --env {text}=VALUE");
+    Ok((text.into(), env::var(text).ok().with_context(unset)?))
+}
+
+/// The error does not quote the text, which may be a bare secret.
+fn header(text: &str) -> Result<(String, String)> {
+    let (name, value) = text.split_once(':').context("write each --header as 'Name: value'")?;
+    Ok((name.trim().into(), value.trim().into()))
+}

@@ -1,0 +1,101 @@
+//! `call`: one tool call, in a session of its own.
+
+use std::io;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use serde_json::{Map, Value};
+use tokio_util::io::StreamReader;
+
+use super::{
+    client::{self, Client},
+    connect::Remote,
+    output::{self, out},
+};
+use crate::{
+    endpoint,
+    message::{LineError, Lines, Packet, json::Raw, mcp},
+    name::Target,
+    session::{self, Backend, End, EndReason, queue},
+    text,
+};
+
+/// The most that `node.max_message_size` can be. The node has applied the real limit.
+const MAX_MESSAGE: usize = 1 << 30;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  slotmesh call demo add '{\"a\": 1, \"b\": 2}'")]
+pub struct Call {
+    /// SERVICE or PARTNER/SERVICE
+    target: Target,
+    /// The tool; `slotmesh list --json` names them
+    tool: String,
+    /// Its arguments, as a JSON object; `-` reads them from stdin
+    #[arg(value_name = "JSON", default_value = "{}")]
+    arguments: String,
+    /// Print only the result's text, in place of its JSON
+    #[arg(long)]
+    text: bool,
+}
+
+impl Call {
+    pub async fn run(self, node: &mut Client) -> Result<()> {
+        let arguments = match self.arguments.as_str() {
+            "-" => io::read_to_string(io::stdin()).context("the arguments cannot be read")?,
+            _ => self.arguments,
+        };
+        let arguments: Map<String, Value> = serde_json::from_str(&arguments)
+            .context(r#"the arguments must be a JSON object, such as '{"text": "hello"}'"#)?;
+
+        let (session, Backend { mut input, output, control, lease }) = session::pipe();
+        let lines = stream::poll_fn(move |cx| input.poll_recv(cx))
+            .map(|message| [message.bytes(), &b"\n"[..]].concat().into());
+        let remote = Remote::open(node, Some(self.target), None, lines).await?;
+        let has_sessions = |revision: &String| revision.as_str() < mcp::SESSIONLESS_REVISION;
+        let sessionless = !remote.revisions.is_empty() && !remote.revisions.iter().any(has_sessions);
+        tokio::spawn(async move {
+            tokio::select! {
+                end = collect(remote, &output) => drop(control.end(end)),
+                _ = control.ended() => {}
+            }
+            drop(lease);
+        });
+
+        let result = endpoint::call(session, sessionless, &self.tool, arguments).await?;
+        match self.text {
+            true => print_text(&result),
+            false => output::json_text(&String::from_utf8_lossy(&result)),
+        }
+        let failed = Raw::new(&result).get("isError").is_some_and(|flag| flag.bytes() == b"true");
+        ensure!(!failed, "the tool `{}` reported a failure", self.tool);
+        Ok(())
+    }
+}
+
+async fn collect(remote: Remote, output: &queue::Sender) -> End {
+    let data = stream::try_unfold(remote, |mut remote| async move {
+        let data = remote.next().await.map_err(|error| io::Error::other(client::explain(&error)))?;
+        io::Result::Ok(data.map(|data| (data, remote)))
+    });
+    let mut lines = Lines::new(StreamReader::new(Box::pin(data)), MAX_MESSAGE);
+    let passed = async {
+        while let Some(line) = lines.next().await? {
+            for message in Packet::parse(line).into_iter().flat_map(|packet| packet.messages) {
+                output.send(message).await.ok();
+            }
+        }
+        Ok::<_, LineError>(End::closed())
+    };
+    passed.await.unwrap_or_else(|error| EndReason::Failed.because(error.to_string()))
+}
+
+fn print_text(result: &Bytes) {
+    let content = Raw::new(result).get("content").and_then(|content| content.elements().ok());
+    for text in content.iter().flatten().filter_map(|block| block.get("text")?.as_str()) {
+        for line in text.lines() {
+            let inert = |c| if c == '\t' || text::is_inert(c) { c } else { '\u{fffd}' };
+            out!("{}", line.chars().map(inert).collect::<String>());
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! `list` and `remove`.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use slotmesh_proto::v1;
+
+use super::{
+    client::{self, Client},
+    output::{self, Format, label, non_empty, optional, out},
+};
+use crate::name::Name;
+
+pub async fn list(node: &mut Client, format: Format) -> Result<()> {
+    let services = client::services(node).await?;
+    if format.json {
+        output::json(&services.iter().map(as_json).collect());
+        return Ok(());
+    }
+    let rows = services.into_iter().map(|service| {
+        let slots = service.slots.map(|slots| format!("{}/{slots}", service.slots_used()));
+        [
+            service.name.clone(),
+            label(service.origin().as_str_name()),
+            label(service.health().as_str_name()),
+            optional(slots),
+            service.tools.len().to_string(),
+            detail(&service),
+        ]
+    });
+    let empty = "there are no services: register one with `slotmesh add` or `slotmesh import`";
+    output::table(["NAME", "ORIGIN", "HEALTH", "SLOTS", "TOOLS", "DETAIL"], rows, empty);
+    Ok(())
+}
+
+/// What the service is or, if it is unhealthy, the cause and the last line of its stderr.
+fn detail(service: &v1::ServiceInfo) -> String {
+    let mut reason = service.reason.lines();
+    match (reason.next(), reason.last()) {
+        (Some(cause), Some(last)) => format!("{cause} {last}"),
+        (Some(cause), None) => cause.into(),
+        (None, _) => non_empty(&service.summary).unwrap_or(&service.server).into(),
+    }
+}
+
+fn as_json(service: &v1::ServiceInfo) -> Value {
+    json!({
+        "name": service.name,
+        "origin": label(service.origin().as_str_name()),
+        "health": label(service.health().as_str_name()),
+        "reason": non_empty(&service.reason),
+        "summary": non_empty(&service.summary),
+        "server": non_empty(&service.server),
+        "slots": service.slots,
+        "slots_used": service.slots_used,
+        "spares": service.spares,
+        "revisions": service.revisions,
+        "tools": service.tools,
+    })
+}
+
+#[derive(clap::Args)]
+pub struct Remove {
+    /// The service, as `slotmesh list` shows it
+    name: Name,
+}
+
+impl Remove {
+    pub async fn run(self, node: &mut Client) -> Result<()> {
+        node.unregister_service(v1::UnregisterServiceRequest { name: self.name.to_string() })
+            .await?;
+        out!("removed {}", self.name);
+        Ok(())
+    }
+}
