@@ -1,15 +1,35 @@
 //! slotmesh: a per-session MCP mesh node. `docs/architecture.md` is the map.
 
 mod access;
+mod admin;
+mod cli;
 mod config;
+mod endpoint;
+mod home;
+mod hub;
+mod ingress;
+mod mesh;
 mod message;
 mod name;
+mod node;
 mod process;
+mod reload;
 mod report;
+mod router;
+mod sample;
 mod secret;
+mod service;
 mod session;
 mod store;
 mod telemetry;
 mod text;
+mod tls;
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    process::supervise_if_asked();
+    // ring is linked too, so rustls cannot choose a provider by itself.
+    tokio_rustls::rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
+    cli::main()
+}

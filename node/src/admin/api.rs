@@ -102,8 +102,11 @@ impl Api {
         }
     }
 
-    fn stream<T: 'static>(&self, items: impl Stream<Item = T> + Send + 'static) -> Reply<BoxStream<T>> {
-        reply(Box::pin(items.map(Ok).take_until(self.closing.clone().cancelled_owned())))
+    fn stream<T: 'static>(
+        &self,
+        items: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> Reply<BoxStream<T>> {
+        reply(Box::pin(items.take_until(self.closing.clone().cancelled_owned())))
     }
 }
 
@@ -224,7 +227,7 @@ impl Admin for Api {
                 let services = listings::services(&router);
                 if sent.as_ref() != Some(&services) {
                     let next = (router, changes, Some(services.clone()));
-                    return Some((v1::WatchServicesResponse { services }, next));
+                    return Some((Ok(v1::WatchServicesResponse { services }), next));
                 }
                 tokio::time::timeout(WATCH_INTERVAL, changes.changed()).await.ok();
             }
@@ -240,10 +243,13 @@ impl Admin for Api {
         reply(v1::ProbeServiceResponse { service: Some(listings::service(&view)) })
     }
 
-    async fn read_logs(&self, request: Request<v1::ReadLogsRequest>) -> Reply<Self::ReadLogsStream> {
+    async fn read_logs(
+        &self,
+        request: Request<v1::ReadLogsRequest>,
+    ) -> Reply<Self::ReadLogsStream> {
         let v1::ReadLogsRequest { service, follow } = request.into_inner();
         let name = self.service(&parse(&service)?)?.name;
-        self.stream(self.router.processes.logs(&name, follow).map(listings::log_line))
+        self.stream(self.router.processes.logs(&name, follow).map(listings::log_line).map(Ok))
     }
 
     async fn open_session(
@@ -279,7 +285,8 @@ impl Admin for Api {
     ) -> Reply<v1::CreateInviteResponse> {
         let request = request.into_inner();
         let name: Name = parse(&request.name)?;
-        let valid_for = requests::period("valid_for", request.valid_for)?.unwrap_or(INVITE_LIFETIME);
+        let valid_for =
+            requests::period("valid_for", request.valid_for)?.unwrap_or(INVITE_LIFETIME);
         let terms = request.terms.unwrap_or_default();
         let _granting = self.granting.lock().await;
         let terms = Partner {
@@ -373,7 +380,10 @@ impl Admin for Api {
         reply(v1::IssueTokenResponse { token: token.expose().into() })
     }
 
-    async fn list_tokens(&self, _: Request<v1::ListTokensRequest>) -> Reply<v1::ListTokensResponse> {
+    async fn list_tokens(
+        &self,
+        _: Request<v1::ListTokensRequest>,
+    ) -> Reply<v1::ListTokensResponse> {
         let tokens = self.router.access.state().clients.iter().map(listings::client).collect();
         reply(v1::ListTokensResponse { tokens })
     }
@@ -395,8 +405,11 @@ impl Admin for Api {
         let since = requests::time("since", since)?;
         let filter = audit::Filter { event, caller, service, tool, outcome, since };
         // What is still buffered happened before this call, so it belongs in the answer.
-        self.router.telemetry.flush().await;
+        self.router.telemetry.flush_audit().await;
         let records = audit::read(&self.home, filter, follow);
-        self.stream(records.map(|record| v1::ReadAuditResponse { record }))
+        self.stream(records.map(|record| match record {
+            Ok(record) => Ok(v1::ReadAuditResponse { record }),
+            Err(error) => Err(Status::internal(format!("the audit log cannot be read: {error}"))),
+        }))
     }
 }

@@ -87,7 +87,21 @@ pub fn log_line(line: LogLine) -> v1::ReadLogsResponse {
 }
 
 pub fn member(member: Member) -> v1::SessionInfo {
-    MEMBER
+    let role =
+        v1::SessionRole::from_str_name(&format!("SESSION_ROLE_{}", member.role.to_uppercase()));
+    v1::SessionInfo {
+        id: member.id.map(|id| id.0),
+        role: role.unwrap_or_default().into(),
+        service: member.target.to_string(),
+        caller: member.caller.map(|caller| caller.to_string()),
+        age: duration(member.age),
+        idle: member.idle.and_then(duration),
+        in_flight: count(member.in_flight),
+        pid: member.pid,
+        processes: member.usage.map(|usage| usage.processes),
+        memory_bytes: member.usage.map(|usage| usage.memory),
+        descriptors: member.usage.map(|usage| usage.descriptors),
+    }
 }
 
 pub fn terms(partner: &Partner) -> v1::PartnerTerms {

@@ -18,7 +18,8 @@ pub fn status(code: Code, message: impl Display) -> Status {
     const TAIL: usize = 1800;
     let mut message = message.to_string();
     if message.len() > HEAD + TAIL {
-        let cut = message.floor_char_boundary(HEAD)..message.ceil_char_boundary(message.len() - TAIL);
+        let cut =
+            message.floor_char_boundary(HEAD)..message.ceil_char_boundary(message.len() - TAIL);
         message.replace_range(cut, " … ");
     }
     Status::new(code, message)
@@ -69,7 +70,9 @@ impl From<Refusal> for Status {
         let code = match refusal.kind {
             RefusalKind::Unauthenticated | RefusalKind::Forbidden => Code::PermissionDenied,
             RefusalKind::Unknown => Code::NotFound,
-            RefusalKind::OverQuota | RefusalKind::Full => Code::ResourceExhausted,
+            RefusalKind::OverQuota | RefusalKind::OverRate | RefusalKind::Full => {
+                Code::ResourceExhausted
+            }
             RefusalKind::Draining | RefusalKind::Failed | RefusalKind::Unreachable => {
                 Code::Unavailable
             }

@@ -174,7 +174,9 @@ pub fn names_file_in(folder: impl AsRef<Path>, argument: &str) -> bool {
     let path = argument.split_once('=').map_or(argument, |(_, value)| value);
     let relative = !path.is_empty() && !path.starts_with('/');
     relative
-        && (path.starts_with("./") || path.starts_with("../") || folder.as_ref().join(path).exists())
+        && (path.starts_with("./")
+            || path.starts_with("../")
+            || folder.as_ref().join(path).exists())
 }
 
 pub fn absolute(path: impl AsRef<Path>) -> Result<String> {

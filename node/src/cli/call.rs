@@ -53,7 +53,8 @@ impl Call {
             .map(|message| [message.bytes(), &b"\n"[..]].concat().into());
         let remote = Remote::open(node, Some(self.target), None, lines).await?;
         let has_sessions = |revision: &String| revision.as_str() < mcp::SESSIONLESS_REVISION;
-        let sessionless = !remote.revisions.is_empty() && !remote.revisions.iter().any(has_sessions);
+        let sessionless =
+            !remote.revisions.is_empty() && !remote.revisions.iter().any(has_sessions);
         tokio::spawn(async move {
             tokio::select! {
                 end = collect(remote, &output) => drop(control.end(end)),
@@ -75,7 +76,8 @@ impl Call {
 
 async fn collect(remote: Remote, output: &queue::Sender) -> End {
     let data = stream::try_unfold(remote, |mut remote| async move {
-        let data = remote.next().await.map_err(|error| io::Error::other(client::explain(&error)))?;
+        let data =
+            remote.next().await.map_err(|error| io::Error::other(client::explain(&error)))?;
         io::Result::Ok(data.map(|data| (data, remote)))
     });
     let mut lines = Lines::new(StreamReader::new(Box::pin(data)), MAX_MESSAGE);

@@ -12,7 +12,10 @@ use slotmesh_proto::v1::{self, admin_client::AdminClient};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::{home::{self, SocketPath}, text};
+use crate::{
+    home::{self, SocketPath},
+    text,
+};
 
 pub type Client = AdminClient<Channel>;
 

@@ -103,7 +103,9 @@ impl App {
             Self::ClaudeCode => {
                 let quoted = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
                 let (url, header) = (quoted(url), quoted(&format!("Authorization: {bearer}")));
-                format!("claude mcp add --scope user --transport http {name} {url} --header {header}")
+                format!(
+                    "claude mcp add --scope user --transport http {name} {url} --header {header}"
+                )
             }
             // Its file takes commands only.
             Self::ClaudeDesktop => {

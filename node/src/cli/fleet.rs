@@ -86,7 +86,8 @@ pub struct Logs {
 
 impl Logs {
     pub async fn run(self, node: &mut Client) -> Result<()> {
-        let request = v1::ReadLogsRequest { service: self.service.to_string(), follow: self.follow };
+        let request =
+            v1::ReadLogsRequest { service: self.service.to_string(), follow: self.follow };
         let mut lines = node.read_logs(request).await?.into_inner();
         while let Some(v1::ReadLogsResponse { time, session, pid, text }) = lines.message().await? {
             let time = optional(output::time(time).map(humantime::format_rfc3339_millis));
@@ -103,8 +104,9 @@ impl Logs {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "A record must match every filter. A `*` stands for any text.")]
 pub struct Audit {
-    /// Only this kind of record, such as `call` or `refused`
+    /// Only this kind of record, such as `call`, `refusal` or `session_*`
     #[arg(long)]
     event: Option<String>,
     /// Only this caller, such as `partner:acme` or `client:cursor`

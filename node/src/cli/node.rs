@@ -146,7 +146,9 @@ impl Check {
             for grant in &partner.grants {
                 if !config.services.contains_key(&grant.service) {
                     let service = &grant.service;
-                    hint!("warning: `{name}` is granted `{service}`, which the file does not define");
+                    hint!(
+                        "warning: `{name}` is granted `{service}`, which the file does not define"
+                    );
                 }
             }
         }

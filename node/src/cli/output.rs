@@ -74,7 +74,8 @@ pub fn table<const N: usize>(
     rows: impl IntoIterator<Item = [String; N]>,
     empty: &str,
 ) {
-    let cell = |cell: String| if cell.is_empty() { "-".into() } else { text::plain(&cell, MAX_CELL) };
+    let cell =
+        |cell: String| if cell.is_empty() { "-".into() } else { text::plain(&cell, MAX_CELL) };
     let mut lines = vec![header.map(String::from)];
     lines.extend(rows.into_iter().map(|row| row.map(cell)));
     if lines.len() == 1 {

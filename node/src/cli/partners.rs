@@ -128,7 +128,8 @@ impl Join {
         if ticket == "-" {
             ticket = io::read_to_string(io::stdin()).context("the ticket cannot be read")?;
         }
-        let request = v1::JoinPartnerRequest { ticket: ticket.trim().into(), name: name.to_string() };
+        let request =
+            v1::JoinPartnerRequest { ticket: ticket.trim().into(), name: name.to_string() };
         let what = format!("pairing with {name}");
         let joined = output::progress(&what, node.join_partner(request)).await?.into_inner();
         field("joined", &name);
