@@ -2,6 +2,7 @@
 //!
 //! Helpers panic when something goes wrong, and every wait ends at [`DEADLINE`].
 
+mod admin;
 mod binaries;
 mod client;
 mod node;
