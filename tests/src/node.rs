@@ -248,6 +248,16 @@ impl TestNode {
         self.descendants().iter().filter(|process| process.parent == self.pid()).count()
     }
 
+    /// Waits until it has this many warm spares, and returns their pids.
+    pub async fn spares_become(&self, count: usize) -> Vec<u32> {
+        eventually(&format!("{count} spares"), async || {
+            let spares = self.ps("spare").await;
+            let pid = |row: &Value| row["pid"].as_u64()?.try_into().ok();
+            spares.iter().map(pid).collect::<Option<Vec<_>>>().filter(|pids| pids.len() == count)
+        })
+        .await
+    }
+
     pub fn signal(&mut self, signal: Signal) {
         self.remember_descendants();
         procfs::signal(self.pid(), signal);

@@ -72,9 +72,9 @@ pub fn descendants(root: u32) -> Vec<Process> {
     found
 }
 
-/// Resident bytes.
+/// Resident bytes, without the program's own pages.
 pub fn memory(pid: u32) -> u64 {
-    status_bytes(pid, "VmRSS:")
+    status_bytes(pid, "RssAnon:")
 }
 
 /// The most resident bytes that the process ever had.

@@ -1,6 +1,6 @@
 //! One test body, run both on a node's own service and through a partner's node.
 
-use crate::{Builder, Reply, Session, TestNode, pair, service};
+use crate::{Builder, Reply, Response, Session, TestNode, eventually, pair, service};
 
 /// Makes two tests of each `async fn name(route: Route)`.
 #[macro_export]
@@ -78,5 +78,21 @@ impl Site {
 
     pub async fn session(&self) -> Session {
         self.front().session(self.target).await
+    }
+
+    /// A session with its GET stream open. It tries again if a short time limit ends one first.
+    pub async fn attended(&self) -> (Session, Response) {
+        eventually("a session with a stream", async || {
+            let session = self.open().await.ok()?;
+            let stream = session.get().send().await;
+            (stream.status == 200).then_some((session, stream))
+        })
+        .await
+    }
+
+    /// Waits until the owner counts this many of the service's slots as used.
+    pub async fn slots_used_becomes(&self, used: usize) {
+        let reached = async || self.owner.listing("fx").await["slots_used"] == used;
+        eventually(&format!("{used} slots to be in use"), reached).await;
     }
 }

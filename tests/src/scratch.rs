@@ -51,7 +51,9 @@ impl Gate {
         fs::write(&self.path, "").unwrap();
     }
 
+    /// Closes it, and forgets who reached it.
     pub fn close(&self) {
+        let _ = fs::remove_file(format!("{}.reached", self.path));
         fs::remove_file(&self.path).unwrap();
     }
 

@@ -7,8 +7,9 @@ use std::sync::{
 
 use http::Method;
 use serde_json::{Value, json};
+use tokio::task::JoinHandle;
 
-use crate::{Http, Reply, Request, Response, rpc};
+use crate::{Gate, Http, Reply, Request, Response, rpc};
 
 /// Ids start here, clear of the ones that tests choose.
 const FIRST_ID: u64 = 1_000_000;
@@ -75,6 +76,13 @@ impl Session {
         rpc::pid(&self.hello)
     }
 
+    /// Starts a call that waits at `gate`, and returns once the server is running it.
+    pub async fn busy_until(&self, gate: &Gate) -> JoinHandle<Value> {
+        let call = self.start("wait", json!({"gate": gate.path}));
+        gate.reached().await;
+        call
+    }
+
     pub fn post(&self, body: impl ToString) -> Request {
         self.identify(self.http.post(&self.path, body))
     }
@@ -103,7 +111,7 @@ impl Session {
     }
 
     /// Starts a tool call in the background. Aborting the task closes its connection.
-    pub fn start(&self, tool: &'static str, arguments: Value) -> tokio::task::JoinHandle<Value> {
+    pub fn start(&self, tool: &'static str, arguments: Value) -> JoinHandle<Value> {
         let session = self.clone();
         tokio::spawn(async move { session.try_call(tool, arguments).await })
     }
@@ -120,9 +128,13 @@ impl Session {
 
     /// Opens the GET stream.
     pub async fn listen(&self) -> Response {
-        let stream = self.identify(self.http.listen(&self.path)).send().await;
+        let stream = self.get().send().await;
         assert_eq!(stream.status, 200, "{stream:?}");
         stream
+    }
+
+    pub fn get(&self) -> Request {
+        self.identify(self.http.listen(&self.path))
     }
 
     pub fn delete(&self) -> Request {

@@ -1,0 +1,79 @@
+//! Passing a limit ends that session or call alone, with an error that names the limit.
+
+use slotmesh_tests::{
+    Route, Scratch, TestNode, assert_contains, eventually, json, on_both_routes, procfs, rpc,
+    service,
+};
+
+on_both_routes!(
+    the_process_budget_spans_services,
+    a_session_ends_at_its_lifetime,
+    a_slow_call_times_out_and_its_session_goes_on,
+);
+
+async fn the_process_budget_spans_services(route: Route) {
+    let config = format!(
+        "[node]\nmax_processes = 3\n{}{}",
+        service("fx", &[], ""),
+        service("other", &[], "warm = 2")
+    );
+    let site = route.start(TestNode::builder().config(config), TestNode::builder()).await;
+
+    // The other service's spares give way to sessions.
+    let other = site.owner.session("other").await;
+    let _stream = other.listen().await;
+    let _held = [site.attended().await, site.attended().await];
+    let refusal = site.open().await.unwrap_err();
+    assert_contains!(refusal.assert_status(503).error(), "max_processes");
+    assert_eq!(site.owner.trees(), 3);
+
+    other.close().await;
+    site.session().await.assert_works().await;
+    assert!(site.owner.trees() <= 3);
+}
+
+async fn a_session_ends_at_its_lifetime(route: Route) {
+    let site = route.serve(&[], "max_lifetime = '1s'").await;
+    let (session, reply) = eventually("a call in flight at the end of a session", async || {
+        let session = site.open().await.ok()?;
+        let reply = session.post(rpc::call(1, "sleep", json!({"ms": 300_000}))).reply().await;
+        (reply.status != 404).then_some((session, reply))
+    })
+    .await;
+    assert_contains!(reply.error(), "max_lifetime");
+    assert!(session.has_ended().await);
+    procfs::ended(session.pid()).await;
+    assert_eq!(site.owner.listing("fx").await["health"], "healthy");
+}
+
+async fn a_slow_call_times_out_and_its_session_goes_on(route: Route) {
+    let scratch = Scratch::new();
+    let record = scratch.record();
+    let site = route.serve(&["--record", &record.path], "call_timeout = '1s'").await;
+    let (session, _stream) = site.attended().await;
+
+    let response = session.try_call("wait", json!({"gate": scratch.path("never")})).await;
+    assert_contains!(rpc::error(&response), "call_timeout");
+    eventually("the server to be told to stop", async || {
+        record.lines_of(session.pid()).iter().map(|line| rpc::parse(line)).any(|message| {
+            message["method"] == "notifications/cancelled"
+                && message["params"]["requestId"] == response["id"]
+        })
+    })
+    .await;
+    assert_eq!(rpc::pid(&session.try_call("whoami", json!({})).await), session.pid());
+}
+
+#[tokio::test]
+async fn the_call_timeout_does_not_end_a_subscription() {
+    let node = TestNode::start(&service("fx", &["--era", "both"], "call_timeout = '1s'")).await;
+    let client = node.http.sessionless("fx");
+    let wanted = json!({"notifications": {"toolsListChanged": true}});
+    let mut stream = client.post(rpc::request(7, "subscriptions/listen", wanted)).send().await;
+    assert_eq!(stream.message().await["method"], "notifications/subscriptions/acknowledged");
+
+    let response = client.try_call("sleep", json!({"ms": 300_000})).await;
+    assert_contains!(rpc::error(&response), "call_timeout");
+    client.call("add_tool", json!({"name": "new"})).await;
+    assert_eq!(stream.message().await["method"], "notifications/tools/list_changed");
+}

@@ -1,0 +1,150 @@
+//! The number of process trees is bounded, and spares make isolation quick.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use futures::future::join_all;
+use slotmesh_tests::{
+    Route, Scratch, Signal, TestNode, assert_contains, eventually, json, on_both_routes, procfs,
+    service,
+};
+
+on_both_routes!(
+    the_17th_session_is_refused_at_once,
+    a_crowd_never_gets_more_than_16_trees,
+    one_slot_never_runs_the_server_twice,
+    a_session_takes_the_spare_and_a_new_one_starts,
+    a_dead_spare_is_not_given_to_a_session,
+);
+
+async fn the_17th_session_is_refused_at_once(route: Route) {
+    let site = route.serve(&[], "").await;
+    let held = join_all((0..16).map(|_| site.attended())).await;
+
+    let mut quickest = Duration::MAX;
+    for _ in 0..5 {
+        let asked = Instant::now();
+        let refusal = site.open().await.unwrap_err();
+        quickest = quickest.min(asked.elapsed());
+        assert_contains!(refusal.assert_status(503).error(), "16");
+        assert_eq!(refusal.json()["id"], 0);
+        refusal.header("retry-after").expect("Retry-After").parse::<u32>().unwrap();
+    }
+    assert!(quickest < Duration::from_secs(3), "the refusal waited for a slot");
+    assert_eq!(site.owner.trees(), 16);
+
+    held[0].0.close().await;
+    site.session().await.assert_works().await;
+    for (session, _stream) in &held[1..] {
+        session.assert_works().await;
+    }
+}
+
+async fn a_crowd_never_gets_more_than_16_trees(route: Route) {
+    let site = route.serve(&[], "").await;
+    let visit = async |_| {
+        let mut served = 0;
+        for _ in 0..3 {
+            match site.open().await {
+                Ok(session) => {
+                    assert!(site.owner.trees() <= 16, "{:?}", site.owner.descendants());
+                    session.assert_works().await;
+                    session.close().await;
+                    served += 1;
+                }
+                Err(refusal) => drop(refusal.assert_status(503).error()),
+            }
+        }
+        served
+    };
+    assert!(join_all((0..40).map(visit)).await.into_iter().sum::<u32>() >= 16);
+    let agree = async || {
+        let listing = site.owner.listing("fx").await;
+        listing["slots_used"] == listing["spares"] && listing["spares"] == site.owner.trees()
+    };
+    eventually("only spares to be left", agree).await;
+}
+
+async fn one_slot_never_runs_the_server_twice(route: Route) {
+    let scratch = Scratch::new();
+    let lock = scratch.path("device");
+    let site = route.serve(&["--lock", &lock, "--era", "both"], "slots = 1").await;
+    for _ in 0..8 {
+        let (session, _stream) = site.attended().await;
+        site.open().await.unwrap_err().assert_status(503);
+        session.assert_works().await;
+        session.close().await;
+        site.session().await.close().await;
+    }
+    assert!(!Path::new(&format!("{lock}.clash")).exists());
+}
+
+async fn a_session_takes_the_spare_and_a_new_one_starts(route: Route) {
+    let scratch = Scratch::new();
+    let record = scratch.record();
+    let site = route.serve(&["--record", &record.path], "").await;
+    let spare = site.owner.spares_become(1).await[0];
+    eventually("the spare to run", async || record.starts().contains(&spare)).await;
+    assert!(record.lines_of(spare).is_empty());
+
+    assert_eq!(site.session().await.pid(), spare);
+    assert_ne!(site.owner.spares_become(1).await, [spare]);
+}
+
+async fn a_dead_spare_is_not_given_to_a_session(route: Route) {
+    let site = route.serve(&[], "").await;
+    let spare = site.owner.spares_become(1).await[0];
+    procfs::signal(spare, Signal::KILL);
+    procfs::ended(spare).await;
+    let session = site.session().await;
+    assert_ne!(session.pid(), spare);
+    session.assert_works().await;
+}
+
+#[tokio::test]
+async fn the_default_spare_retires_without_demand_but_explicit_ones_stay() {
+    let config = service("cools", &[], "idle_timeout = '500ms'")
+        + &service("stays", &[], "idle_timeout = '100ms'\nwarm = 2");
+    let node = TestNode::start(&config).await;
+    let served = eventually("a session", async || node.open("cools").await.ok()).await;
+    procfs::ended(served.pid()).await;
+    eventually("the spare to retire", async || node.listing("cools").await["slots_used"] == 0)
+        .await;
+    node.spares_become(2).await;
+    assert_eq!(node.listing("stays").await["spares"], 2);
+}
+
+#[tokio::test]
+async fn spares_grow_after_a_burst_up_to_their_maximum() {
+    let node = TestNode::start(&service("fx", &[], "max_warm = 3")).await;
+    let _held = join_all((0..8).map(|_| node.session("fx"))).await;
+    node.spares_become(3).await;
+    assert_eq!(node.listing("fx").await["slots_used"], 8 + 3);
+}
+
+#[tokio::test]
+async fn spares_that_keep_dying_are_not_restarted_for_ever() {
+    let scratch = Scratch::new();
+    let (fault, record) = (scratch.path("fault"), scratch.record());
+    let flags = ["--fail-while", &fault, "--record", &record.path];
+    let node = TestNode::start(&service("fx", &flags, "")).await;
+    let spare = node.spares_become(1).await[0];
+    let before = record.starts().len();
+
+    scratch.write("fault", "");
+    procfs::signal(spare, Signal::KILL);
+    let mut empty_looks = 0;
+    eventually("the node to give up", async || {
+        empty_looks = if node.listing("fx").await["slots_used"] == 0 { empty_looks + 1 } else { 0 };
+        empty_looks == 5
+    })
+    .await;
+    assert!(record.starts().len() - before <= 5, "{:?}", record.starts());
+
+    std::fs::remove_file(fault).unwrap();
+    let session = eventually("a session", async || node.open("fx").await.ok()).await;
+    session.call("echo", json!({})).await;
+    node.spares_become(1).await;
+}
