@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod cli;
 mod config;
+mod diagnosis;
 mod endpoint;
 mod home;
 mod hub;

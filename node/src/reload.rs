@@ -43,11 +43,14 @@ pub struct Source {
 
 impl Source {
     pub fn load(&self) -> Result<Config, ConfigError> {
-        let mut config = self.path.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        Ok(self.complete(self.path.as_deref().map(Config::load).transpose()?.unwrap_or_default()))
+    }
+
+    fn complete(&self, mut config: Config) -> Config {
         if let Some((name, spec)) = self.extra.clone() {
             config.services.entry(name).or_insert(spec);
         }
-        Ok(config)
+        config
     }
 }
 
@@ -89,11 +92,22 @@ impl Reloader {
         let source = self.source.clone();
         let new = Arc::new(store::blocking(move || source.load()).await?);
         self.registry.apply(new.clone()).await?;
-        let old = std::mem::replace(&mut *self.current.lock(), new.clone());
+        let reloaded = self.compare(&new);
+        *self.current.lock() = new;
+        Ok(reloaded)
+    }
+
+    /// What a reload would report if the file held `file`.
+    pub fn preview(&self, file: Config) -> Reloaded {
+        self.compare(&self.source.complete(file))
+    }
+
+    fn compare(&self, new: &Config) -> Reloaded {
+        let old = self.config();
         let changes = changes("service", &old.services, &new.services)
             .chain(changes("partner", &old.partners, &new.partners))
             .chain(changes("client", &old.clients, &new.clients));
-        Ok(Reloaded { changes: changes.collect(), needs_restart: new.needs_restart(&self.initial) })
+        Reloaded { changes: changes.collect(), needs_restart: new.needs_restart(&self.initial) }
     }
 }
 

@@ -23,6 +23,7 @@ use super::{
 use crate::{
     access::{ClientChange, GrantChange},
     config::{Grant, Partner, Period},
+    diagnosis,
     ingress::page::Page,
     name::Name,
     reload::Reloader,
@@ -169,6 +170,15 @@ impl Admin for Api {
         let reloaded = reloaded.map_err(|error| status(Code::FailedPrecondition, error))?;
         let needs_restart = reloaded.needs_restart.into_iter().map(Into::into).collect();
         reply(v1::ReloadResponse { changes: reloaded.changes, needs_restart })
+    }
+
+    async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Reply<v1::DiagnoseResponse> {
+        let file = request.into_inner().config_file.map(PathBuf::from);
+        if file.as_ref().is_some_and(|file| file.is_relative()) {
+            return Err(invalid("`config_file` must be an absolute path"));
+        }
+        let found = diagnosis::of_node(&self.router, &self.reloader, &self.home, file).await;
+        reply(v1::DiagnoseResponse { findings: found.into_iter().map(listings::finding).collect() })
     }
 
     async fn register_service(

@@ -7,6 +7,7 @@ use slotmesh_proto::v1;
 use crate::{
     access::{Caller, Invite},
     config::{Client, Origin, Partner},
+    diagnosis::{Finding, Status},
     mesh::{NodeView, PartnerView},
     name::Name,
     process::LogLine,
@@ -149,4 +150,14 @@ pub fn client((name, client): (&Name, &Client)) -> v1::TokenInfo {
         targets: client.targets.clone().unwrap_or_else(|| vec!["*".into()]),
         bridge: client.may_bridge(),
     }
+}
+
+pub fn finding(Finding { check, status, message, fix }: Finding) -> v1::Finding {
+    let status = match status {
+        Status::Ok => v1::FindingStatus::Ok,
+        Status::Skipped => v1::FindingStatus::Skipped,
+        Status::Warning => v1::FindingStatus::Warning,
+        Status::Failure => v1::FindingStatus::Failure,
+    };
+    v1::Finding { check, status: status.into(), message, fix }
 }

@@ -92,8 +92,8 @@ impl Tree {
         self.shared.stderr_tail()
     }
 
-    /// Logs a line of stdout that was not a message.
-    pub fn note(&self, line: &str) {
+    /// Logs a line of stdout that was not a message. Pass it whole: a cut could split a secret.
+    pub fn note(&self, line: impl AsRef<[u8]>) {
         let shared = &self.shared;
         let (since, count) = &mut *shared.notes.lock();
         if since.elapsed() >= Duration::from_secs(1) {
@@ -102,7 +102,7 @@ impl Tree {
         }
         *count += 1;
         if *count <= NOTES_A_SECOND {
-            shared.log(vec![format!("[skipped on stdout] {}", shared.mask.show(line.as_bytes()))]);
+            shared.log(vec![format!("[skipped on stdout] {}", shared.mask.show(line.as_ref()))]);
         }
     }
 
@@ -316,13 +316,14 @@ impl Supervisor {
         });
         loop {
             let event = tokio::select! {
-                event = self.next() => event,
+                biased;
                 () = tree.stop.cancelled(), if !stopping => {
                     stopping = true;
                     // A supervisor that cannot be told has gone, and the next read says so.
                     let _ = self.order_stop(tree.reason()).await;
                     continue;
                 }
+                event = self.next() => event,
                 () = &mut overdue => {
                     let found = tree.supervisor.get().and_then(|&pid| Process::find(pid));
                     let ours = found.filter(|process| process.parent == std::process::id());

@@ -184,9 +184,9 @@ async fn pass_on(line: Bytes, tree: &Tree, output: &queue::Sender) {
         Err(error) => {
             let reply = error.in_place_of_reply();
             if reply.is_some() {
-                tree.note(&error.to_string());
+                tree.note(error.to_string());
             } else if !line.trim_ascii().is_empty() {
-                tree.note(&String::from_utf8_lossy(&line[..line.len().min(1024)]));
+                tree.note(&line);
             }
             reply.into_iter().collect()
         }
