@@ -1,0 +1,140 @@
+//! The node as an MCP client: of a service that it probes, or whose tool it calls.
+
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use rmcp::{
+    RoleClient,
+    model::{ClientCapabilities, ClientConfig, ClientRequest, CustomRequest, ProtocolVersion},
+    service::{ClientLifecycleMode, RunningService, serve_client_with_lifecycle},
+};
+use serde_json::{Value, json};
+
+use super::client_wire::{ClientWire, Tap};
+use crate::{
+    message::{Message, json::Raw, mcp},
+    session::{Control, End, EndReason, Era, Session, queue},
+    text,
+};
+
+/// How much of a server's own words an error repeats.
+const MAX_CAUSE: usize = 2000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("{}", .0.detailed())]
+    Ended(End),
+    #[error("{message} (error {code})")]
+    Rejected { code: i32, message: String },
+    #[error("the server's answer cannot be used: {0}")]
+    Unusable(String),
+    #[error("the tool asks its caller for more input, which needs a full MCP client")]
+    NeedsInput,
+}
+
+/// Where a call's progress goes, and under which token.
+#[derive(Clone)]
+pub struct Progress {
+    pub to: queue::Sender,
+    /// JSON.
+    pub token: Bytes,
+}
+
+/// A session after its handshake. It offers the server no capabilities. Dropping it ends the session.
+pub struct Client {
+    service: RunningService<RoleClient, ClientConfig>,
+    control: Control,
+    greeting: Bytes,
+}
+
+impl Client {
+    /// Begins with `initialize`, or with `server/discover` for [`Era::Sessionless`].
+    pub async fn connect(session: Session, era: Era) -> Result<Self, CallError> {
+        let control = session.control.clone();
+        let (version, lifecycle) = match era {
+            Era::Any => (ProtocolVersion::LATEST_WITH_INITIALIZE, ClientLifecycleMode::Initialize),
+            Era::Sessionless => {
+                let version = ProtocolVersion::V_2026_07_28;
+                (version.clone(), ClientLifecycleMode::Discover { preferred_versions: vec![version] })
+            }
+        };
+        let config = ClientConfig::new(ClientCapabilities::default(), super::implementation())
+            .with_protocol_version(version);
+        let greeting = Arc::new(OnceLock::new());
+        let wire = ClientWire::new(session, era, greeting.clone());
+        let started = serve_client_with_lifecycle(config, wire, lifecycle).await;
+        let greeting = result(greeting.get().cloned(), &control)?;
+        let unusable = |error| CallError::Unusable(text::plain(&format!("{error}"), MAX_CAUSE));
+        Ok(Self { service: started.map_err(unusable)?, control, greeting })
+    }
+
+    /// The result of `initialize` or `server/discover`.
+    pub fn greeting(&self) -> Raw<'_> {
+        Raw::new(&self.greeting)
+    }
+
+    pub fn control(&self) -> &Control {
+        &self.control
+    }
+
+    /// One page of the server's tools.
+    pub async fn list_tools(&self, cursor: Option<&str>) -> Result<Bytes, CallError> {
+        let params = cursor.map_or_else(|| json!({}), |cursor| json!({ "cursor": cursor }));
+        self.request(mcp::LIST_TOOLS, params, Tap::default()).await
+    }
+
+    /// Calls a tool with `arguments`, a JSON object. Dropping the future cancels the call.
+    pub async fn call(
+        &self,
+        tool: &str,
+        arguments: Bytes,
+        progress: Option<Progress>,
+        traceparent: Option<Arc<str>>,
+    ) -> Result<Bytes, CallError> {
+        let members = vec![("arguments", arguments)];
+        let tap = Tap { members, progress, traceparent, ..Tap::default() };
+        let result = self.request(mcp::CALL_TOOL, json!({ "name": tool }), tap).await?;
+        match Raw::new(&result).get("resultType").and_then(Raw::as_str).as_deref() {
+            None | Some("complete") => Ok(result),
+            Some("input_required") => Err(CallError::NeedsInput),
+            Some(other) => {
+                Err(CallError::Unusable(format!("its type is `{}`", text::plain(other, 80))))
+            }
+        }
+    }
+
+    async fn request(&self, method: &str, params: Value, tap: Tap) -> Result<Bytes, CallError> {
+        let reply = tap.reply.clone();
+        let mut request = CustomRequest::new(method, Some(params));
+        request.extensions.insert(tap);
+        // What rmcp returns only says that the wait is over: the reply itself is in the tap.
+        let _ = self.service.send_request(ClientRequest::CustomRequest(request)).await;
+        result(reply.get().cloned(), &self.control)
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.control.end(End::closed());
+    }
+}
+
+/// The result in a reply, or why there is none.
+fn result(reply: Option<Message>, control: &Control) -> Result<Bytes, CallError> {
+    let end = control.reason().filter(|end| end.reason != EndReason::Closed).cloned();
+    let Some(reply) = reply else {
+        let silent = || CallError::Unusable("the request got no reply".into());
+        return Err(end.map_or_else(silent, CallError::Ended));
+    };
+    if let Some(error) = reply.error() {
+        let code = reply.error_code().unwrap_or_default();
+        let message = error.get("message").and_then(Raw::as_str).unwrap_or_default();
+        return Err(match end {
+            Some(end) if code == mcp::code::BACKEND_FAILED => CallError::Ended(end),
+            _ => CallError::Rejected { code, message: text::plain(&message, MAX_CAUSE) },
+        });
+    }
+    let result = reply.result().filter(|result| result.is_object());
+    let result = result.ok_or_else(|| CallError::Unusable("its result is not an object".into()))?;
+    Ok(reply.bytes().slice(result.span()))
+}

@@ -1,0 +1,116 @@
+//! The transport under the node's own MCP server: the backend's end of a session, as rmcp sees it.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use rmcp::{
+    RoleServer,
+    model::{ClientJsonRpcMessage, GetExtensions, ServerJsonRpcMessage},
+    transport::Transport,
+};
+
+use super::{Members, Progress, WireError, encode};
+use crate::{
+    message::{Id, Message, mcp::code},
+    session::queue,
+};
+
+/// Rides in each request's extensions, and gives its handler the bytes on both sides of rmcp.
+#[derive(Clone)]
+pub struct Exchange {
+    pub request: Message,
+    output: queue::Sender,
+    result: Arc<OnceLock<Members>>,
+}
+
+impl Exchange {
+    /// Where to send progress, if the client asked for it.
+    pub fn progress(&self) -> Option<Progress> {
+        let token = Bytes::copy_from_slice(self.request.progress_token()?.bytes());
+        Some(Progress { to: self.output.clone(), token })
+    }
+
+    /// Sets members of the result that the handler goes on to return.
+    pub fn set_in_result(&self, members: Members) {
+        let _ = self.result.set(members);
+    }
+}
+
+pub struct ServerWire {
+    input: queue::Receiver,
+    output: queue::Sender,
+    unanswered: HashMap<Id, Arc<OnceLock<Members>>>,
+    /// An error on its way out. It is kept here because rmcp may drop a `receive` halfway.
+    refusing: Option<BoxFuture<'static, ()>>,
+}
+
+impl ServerWire {
+    pub fn new(input: queue::Receiver, output: queue::Sender) -> Self {
+        Self { input, output, unanswered: HashMap::new(), refusing: None }
+    }
+
+    fn admit(&mut self, message: Message) -> Option<ClientJsonRpcMessage> {
+        let typed = serde_json::from_slice(message.bytes());
+        let Some(id) = message.request_id() else {
+            if let Some(id) = message.cancels().and_then(Id::read) {
+                self.unanswered.remove(&id);
+            }
+            // The server asks nothing, and a stray response would end rmcp's handshake.
+            return typed.ok().filter(|m| matches!(m, ClientJsonRpcMessage::Notification(_)));
+        };
+        let output = self.output.clone();
+        let Ok(ClientJsonRpcMessage::Request(mut typed)) = typed else {
+            let cause = "this server cannot read the request's id or parameters";
+            let refusal = Message::failure(Some(&id), code::INVALID_REQUEST, cause);
+            self.refusing = Some(Box::pin(async move { drop(output.send(refusal).await) }));
+            return None;
+        };
+        let result = self.unanswered.entry(id).or_default().clone();
+        typed.request.extensions_mut().insert(Exchange { request: message, output, result });
+        Some(ClientJsonRpcMessage::Request(typed))
+    }
+
+    fn prepare(&mut self, typed: &ServerJsonRpcMessage) -> Result<Message, WireError> {
+        let message = encode(typed, &Members::new())?;
+        let result = message.id().and_then(|id| self.unanswered.remove(&id));
+        result.as_deref().and_then(OnceLock::get).map_or(Ok(message), |set| encode(typed, set))
+    }
+}
+
+impl Transport<RoleServer> for ServerWire {
+    type Error = WireError;
+
+    fn send(
+        &mut self,
+        typed: ServerJsonRpcMessage,
+    ) -> impl Future<Output = Result<(), WireError>> + Send + 'static {
+        let (message, output) = (self.prepare(&typed), self.output.clone());
+        async move { output.send(message?).await.map_err(|_| WireError::Ended) }
+    }
+
+    async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        loop {
+            if let Some(refusing) = &mut self.refusing {
+                refusing.await;
+                self.refusing = None;
+            }
+            let Some(message) = self.input.recv().await else { break };
+            if let Some(typed) = self.admit(message) {
+                return Some(typed);
+            }
+        }
+        // rmcp gives pending replies only seconds once it sees the end. It asks again after each.
+        if !self.unanswered.is_empty() {
+            std::future::pending::<()>().await;
+        }
+        None
+    }
+
+    async fn close(&mut self) -> Result<(), WireError> {
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+//! Finds out whether a service works, which revisions it speaks and which tools it has.
+
+use std::{collections::HashSet, time::Duration};
+
+use bytes::Bytes;
+
+use super::view::{Offer, Tool};
+use crate::{
+    endpoint::{CallError, Client},
+    message::{json::Raw, mcp},
+    session::{End, EndReason, Era, Refusal, RefusalKind, Session},
+    text,
+};
+
+#[derive(Debug)]
+pub enum ProbeError {
+    /// There was no room for the probe, which says nothing about health.
+    Busy,
+    Failed(End),
+}
+
+/// How long the second session's handshake may take. The first has paid for any download.
+const SECOND_START: Duration = Duration::from_secs(10);
+
+const MAX_REVISIONS: usize = 16;
+const MAX_PAGES: usize = 1000;
+const MAX_TOOLS: usize = 10_000;
+const MAX_TOOL_BYTES: usize = 16 << 20;
+
+/// Tries each era in a session of its own, since a process keeps to the first era that it sees.
+/// A service that works in either is healthy.
+pub async fn examine<F>(open: impl Fn(Era) -> F, timeout: Duration) -> Result<Offer, ProbeError>
+where
+    F: Future<Output = Result<Session, Refusal>>,
+{
+    let older = visit(open(Era::Any).await?, Era::Any, timeout, timeout).await;
+    let newer = match open(Era::Sessionless).await.map_err(ProbeError::from) {
+        Ok(session) => visit(session, Era::Sessionless, timeout.min(SECOND_START), timeout).await,
+        Err(ProbeError::Failed(end)) => Err(end),
+        Err(busy) => return Err(busy),
+    };
+    match (older, newer) {
+        (Ok(older), Ok(mut newer)) => {
+            newer.revisions.extend(older.revisions);
+            newer.revisions.sort();
+            newer.revisions.dedup();
+            Ok(newer)
+        }
+        (Ok(older), Err(_)) => Ok(older),
+        (Err(_), Ok(mut newer)) => {
+            newer.revisions.retain(|revision| revision.as_str() >= mcp::SESSIONLESS_REVISION);
+            Ok(newer)
+        }
+        (Err(end), Err(_)) => Err(ProbeError::Failed(end)),
+    }
+}
+
+impl From<Refusal> for ProbeError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal.kind {
+            RefusalKind::Full | RefusalKind::Draining => Self::Busy,
+            _ => Self::Failed(EndReason::Failed.because(refusal.message)),
+        }
+    }
+}
+
+/// Reads the offer in one session, and returns once that session's slot is free.
+async fn visit(
+    session: Session,
+    era: Era,
+    to_greet: Duration,
+    to_list: Duration,
+) -> Result<Offer, End> {
+    let control = session.control.clone();
+    let _attending = control.hold();
+    let offer = async {
+        let opening = if era == Era::Any { mcp::INITIALIZE } else { mcp::DISCOVER };
+        let client = step(opening, to_greet, Client::connect(session, era)).await?;
+        let mut offer = describe(client.greeting());
+        let tools = client.greeting().get("capabilities").and_then(|all| all.get("tools"));
+        if tools.is_some_and(|tools| !tools.is_null()) {
+            offer.tools = step(mcp::LIST_TOOLS, to_list, list_tools(&client)).await?;
+        }
+        Ok(offer)
+    };
+    let offer = offer.await;
+    control.end(End::closed());
+    control.released().await;
+    offer
+}
+
+async fn step<T>(
+    method: &str,
+    limit: Duration,
+    work: impl Future<Output = Result<T, CallError>>,
+) -> Result<T, End> {
+    let cause = match tokio::time::timeout(limit, work).await {
+        Ok(Ok(done)) => return Ok(done),
+        Ok(Err(CallError::Ended(end))) => return Err(end),
+        Ok(Err(error)) => format!("`{method}` failed: {error}"),
+        Err(_) => {
+            let limit = humantime::format_duration(limit);
+            format!("the server did not answer `{method}` within {limit} (`start_timeout`)")
+        }
+    };
+    Err(EndReason::Failed.because(cause))
+}
+
+/// The server's name and revisions, from the result of `initialize` or `server/discover`.
+fn describe(greeting: Raw) -> Offer {
+    let plain = |value: Raw| value.as_str().map(|words| text::plain(&words, 80));
+    let in_meta = || greeting.get("_meta")?.get("io.modelcontextprotocol/serverInfo");
+    let info = greeting.get("serverInfo").or_else(in_meta);
+    let server = ["name", "version"].map(|key| plain(info?.get(key)?));
+    let listed = greeting.get("supportedVersions").and_then(|list| list.elements().ok());
+    let revisions = greeting.get("protocolVersion").into_iter().chain(listed.into_iter().flatten());
+    let mut revisions: Vec<_> = revisions.filter_map(plain).take(MAX_REVISIONS).collect();
+    revisions.sort();
+    let server = server.into_iter().flatten().collect::<Vec<_>>().join(" ");
+    Offer { server, revisions, tools: Vec::new() }
+}
+
+/// Every page, up to the limits. A server that answers is alive, even if it lists nothing.
+async fn list_tools(client: &Client) -> Result<Vec<Tool>, CallError> {
+    let (mut tools, mut names, mut bytes) = (Vec::new(), HashSet::new(), 0);
+    let mut cursor: Option<String> = None;
+    for _ in 0..MAX_PAGES {
+        let page = match client.list_tools(cursor.as_deref()).await {
+            Err(CallError::Rejected { code, .. }) if code != mcp::code::BACKEND_FAILED => {
+                tracing::warn!(code, "the server refused to list its tools");
+                return Ok(tools);
+            }
+            page => page?,
+        };
+        let page = Raw::new(&page);
+        let listed = page.get("tools").and_then(|list| list.elements().ok()).unwrap_or_default();
+        let read = |json: Raw| Tool::read(Bytes::copy_from_slice(json.bytes()));
+        for tool in listed.into_iter().filter_map(read) {
+            if !names.insert(tool.name.clone()) {
+                continue;
+            }
+            bytes += tool.json.len();
+            if tools.len() == MAX_TOOLS || bytes > MAX_TOOL_BYTES {
+                return Ok(cut_short(tools));
+            }
+            tools.push(tool);
+        }
+        match page.get("nextCursor").and_then(Raw::as_str) {
+            Some(next) if cursor.as_deref() != Some(&next) => cursor = Some(next.into_owned()),
+            _ => return Ok(tools),
+        }
+    }
+    Ok(cut_short(tools))
+}
+
+fn cut_short(tools: Vec<Tool>) -> Vec<Tool> {
+    tracing::warn!(kept = tools.len(), "the server lists more tools than the node keeps");
+    tools
+}
