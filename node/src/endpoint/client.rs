@@ -55,7 +55,10 @@ impl Client {
             Era::Any => (ProtocolVersion::LATEST_WITH_INITIALIZE, ClientLifecycleMode::Initialize),
             Era::Sessionless => {
                 let version = ProtocolVersion::V_2026_07_28;
-                (version.clone(), ClientLifecycleMode::Discover { preferred_versions: vec![version] })
+                (
+                    version.clone(),
+                    ClientLifecycleMode::Discover { preferred_versions: vec![version] },
+                )
             }
         };
         let config = ClientConfig::new(ClientCapabilities::default(), super::implementation())

@@ -66,6 +66,7 @@ fn encode(typed: &impl Serialize, members: &Members) -> Result<Message, WireErro
             merged.push([key.bytes(), b":", value.bytes()].concat());
         }
     });
-    merged.extend(members.iter().map(|(name, json)| [b"\"", name.as_bytes(), b"\":", json].concat()));
+    merged
+        .extend(members.iter().map(|(name, json)| [b"\"", name.as_bytes(), b"\":", json].concat()));
     Ok(message.edited(&mut [(object.span(), json::enclose(b"{}", merged))])?)
 }

@@ -1,0 +1,196 @@
+//! Sends a session's messages upstream in order, and lets their responses run side by side.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
+    task::JoinSet,
+    time::{Instant, timeout, timeout_at},
+};
+use tracing::{Instrument, debug};
+
+use super::{
+    fault::Fault,
+    link::{Call, Link},
+    remote::Turn,
+};
+use crate::{
+    message::{
+        Id, Message,
+        mcp::{self, code, meta},
+    },
+    session::{End, EndReason, queue},
+};
+
+/// Requests in flight in one session. Each may hold a connection.
+const MAX_REQUESTS: u32 = 128;
+/// How long requests wait for one of those to finish before they are refused.
+const CROWD_WAIT: Duration = Duration::from_secs(2);
+/// How long the next message waits for the upstream to accept a notification or a response.
+const ACCEPT_WAIT: Duration = Duration::from_secs(2);
+/// How long `notifications/initialized` waits for the GET stream. Servers ask for roots as soon as
+/// they get it, and some drop the question if no stream is open; others hold back their headers.
+const STREAM_WAIT: Duration = Duration::from_millis(200);
+
+pub struct Dispatcher {
+    link: Arc<Link>,
+    tasks: JoinSet<()>,
+    room: Arc<Semaphore>,
+    crowded_since: Option<Instant>,
+    listening: bool,
+    /// The latest request was of the revision that has no sessions.
+    sessionless: bool,
+}
+
+impl Dispatcher {
+    pub fn new(link: Arc<Link>) -> Self {
+        let room = Arc::new(Semaphore::new(MAX_REQUESTS as usize));
+        let tasks = JoinSet::new();
+        Self { link, tasks, room, crowded_since: None, listening: false, sessionless: false }
+    }
+
+    /// Returns when the input is finished and every request is answered, or on a failure.
+    pub async fn run(&mut self, mut input: queue::Receiver) -> End {
+        while let Some(message) = input.recv().await {
+            while self.tasks.try_join_next().is_some() {}
+            let sent = match message.request_id() {
+                Some(id) => self.request(id, message).await,
+                None => self.notify(message).await,
+            };
+            if let Err(end) = sent {
+                return end;
+            }
+        }
+        let _all_answered = self.room.acquire_many(MAX_REQUESTS).await;
+        End::closed()
+    }
+
+    /// Breaks off every exchange.
+    pub async fn stop(mut self) {
+        self.tasks.shutdown().await;
+    }
+
+    async fn request(&mut self, id: Id, request: Message) -> Result<(), End> {
+        let link = self.link.clone();
+        let Some(room) = self.make_room().await else {
+            let cause = format!("a session may have {MAX_REQUESTS} requests in flight to a URL");
+            link.deliver(Message::failure(Some(&id), code::OVER_QUOTA, &cause)).await;
+            return Ok(());
+        };
+        let call = link.expect(id);
+        let established = link.revision.get().is_some() || link.sse_endpoint.get().is_some();
+        if !established && request.method() == mcp::INITIALIZE {
+            self.sessionless = false;
+            return self.open(call, request, room).await;
+        }
+        self.sessionless = !established && request.meta(meta::VERSION).is_some();
+        let sessionless = self.sessionless;
+        self.in_turn(|turn| async move {
+            let exchange = async {
+                let done = match sessionless {
+                    true => link.ask_alone(&call, &request, turn).await,
+                    false => link.ask(&call, &request, Some(turn)).await,
+                };
+                if let Err(fault) = done {
+                    link.fail(&call, fault).await;
+                }
+            };
+            call.cancelled.run_until_cancelled(exchange).await;
+            drop(room);
+        })
+        .await
+    }
+
+    async fn open(
+        &mut self,
+        call: Call,
+        request: Message,
+        room: OwnedSemaphorePermit,
+    ) -> Result<(), End> {
+        let (link, limit) = (self.link.clone(), self.link.shared.start_timeout);
+        let settled = call.settled.clone();
+        self.spawn(async move {
+            settled.cancelled().await;
+            drop(room);
+        });
+        let (turn, over) = oneshot::channel();
+        self.spawn(async move {
+            if let Err(fault) = link.initialize(&call, &request, turn).await {
+                link.control.end(fault.end());
+            }
+        });
+        timeout(limit.get(), over).await.map(drop).map_err(|_| {
+            let cause =
+                format!("the upstream did not answer `initialize` within {limit} (start_timeout)");
+            EndReason::Failed.because(cause)
+        })
+    }
+
+    /// Sends a notification or a response.
+    async fn notify(&mut self, message: Message) -> Result<(), End> {
+        let (link, sessionless) = (self.link.clone(), self.sessionless);
+        let cancelled = message.cancels().and_then(Id::read).map(|id| link.cancel(&id));
+        if sessionless && cancelled.is_some() {
+            return Ok(());
+        }
+        if message.method() == mcp::INITIALIZED {
+            self.start_listening().await;
+        }
+        let (accepted, acceptance) = oneshot::channel::<()>();
+        let stall = link.shared.stall_timeout;
+        self.in_turn(|turn| async move {
+            let _accepted = accepted;
+            if sessionless {
+                let told = timeout(stall.get(), link.tell_alone(&message, turn)).await;
+                return debug!(sent = matches!(told, Ok(Ok(()))), "passed on a notification");
+            }
+            let told = timeout(stall.get(), link.tell(&message, turn)).await;
+            if let Err(fault) = told.unwrap_or(Err(Fault::Stalled(stall))) {
+                link.control.end(fault.end());
+            }
+        })
+        .await?;
+        let _ = timeout(ACCEPT_WAIT, acceptance).await;
+        // Only now is the cancelled request's connection closed: the server has been told why.
+        drop(cancelled);
+        Ok(())
+    }
+
+    async fn start_listening(&mut self) {
+        let link = self.link.clone();
+        let streamable = link.revision.get().is_some() && link.sse_endpoint.get().is_none();
+        if !streamable || std::mem::replace(&mut self.listening, true) {
+            return;
+        }
+        let (turn, opened) = oneshot::channel();
+        self.spawn(async move {
+            if let Err(fault) = link.listen(turn).await {
+                link.control.end(fault.end());
+            }
+        });
+        let _ = timeout(STREAM_WAIT, opened).await;
+    }
+
+    async fn make_room(&mut self) -> Option<OwnedSemaphorePermit> {
+        // One deadline for a whole crowd, so that a cancellation behind it does not wait for long.
+        let deadline = *self.crowded_since.get_or_insert_with(Instant::now) + CROWD_WAIT;
+        let room = timeout_at(deadline, self.room.clone().acquire_owned()).await.ok()?.ok()?;
+        self.crowded_since = None;
+        Some(room)
+    }
+
+    /// Starts an exchange, and waits until its message is written.
+    async fn in_turn<F>(&mut self, exchange: impl FnOnce(Turn) -> F) -> Result<(), End>
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let (turn, written) = oneshot::channel();
+        self.spawn(exchange(turn));
+        let stall = self.link.shared.stall_timeout;
+        timeout(stall.get(), written).await.map(drop).map_err(|_| Fault::Stalled(stall).end())
+    }
+
+    fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(task.in_current_span());
+    }
+}

@@ -1,0 +1,102 @@
+//! What can go wrong with an upstream. Partners read these, so none names its address or headers.
+
+use std::{error::Error, io};
+
+use http::StatusCode;
+use tokio_rustls::rustls;
+
+use crate::{
+    config::{Period, Size},
+    session::{End, EndReason},
+    text,
+};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("{0}")]
+    Setup(&'static str),
+    #[error("the upstream cannot be reached: {0}")]
+    Unreachable(&'static str),
+    #[error("the connection to the upstream broke")]
+    Broken,
+    #[error("the upstream answered {}{}", .0, hint(*.0))]
+    Status(StatusCode),
+    #[error("the upstream {0}")]
+    Protocol(&'static str),
+    #[error("the upstream ended the session")]
+    SessionGone,
+    #[error("the upstream sent a message of more than {0} (max_message_size)")]
+    TooLarge(Size),
+    #[error("the upstream took no input for {0} (stall_timeout)")]
+    Stalled(Period),
+}
+
+fn hint(status: StatusCode) -> &'static str {
+    match status.as_u16() {
+        401 | 403 => ": check the service's `headers`",
+        404 | 405 => ": check the service's `url`",
+        _ => "",
+    }
+}
+
+impl Fault {
+    /// Whether the whole session ends, and not only one request.
+    pub fn is_fatal(&self) -> bool {
+        matches!(self, Self::SessionGone | Self::TooLarge(_))
+    }
+
+    pub fn end(&self) -> End {
+        let reason = match self {
+            Self::SessionGone => EndReason::Exited,
+            Self::TooLarge(_) => EndReason::Limit,
+            Self::Stalled(_) => EndReason::Stalled,
+            _ => EndReason::Failed,
+        };
+        reason.because(self.to_string())
+    }
+}
+
+/// Keeps only the kind of failure, because the library's own words can name the host.
+impl From<reqwest::Error> for Fault {
+    fn from(error: reqwest::Error) -> Self {
+        let error = error.without_url();
+        tracing::debug!(cause = text::causes(&error), "a request to the upstream failed");
+        if !error.is_connect() {
+            return Self::Broken;
+        }
+        let known =
+            std::iter::successors(Some(&error as _), |&error| cause(error)).find_map(explain);
+        Self::Unreachable(known.unwrap_or(match () {
+            () if error.is_dns() => "its host name does not resolve",
+            () if error.is_timeout() => "connecting timed out",
+            () => "connecting to it or to the proxy failed",
+        }))
+    }
+}
+
+/// `io::Error::source` skips the error that it wraps.
+fn cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
+    match error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+        Some(wrapped) => Some(wrapped),
+        None => error.source(),
+    }
+}
+
+fn explain(error: &(dyn Error + 'static)) -> Option<&'static str> {
+    use rustls::{CertificateError as Certificate, Error::InvalidCertificate};
+    if error.downcast_ref::<io::Error>().map(io::Error::kind)
+        == Some(io::ErrorKind::ConnectionRefused)
+    {
+        return Some("connection refused");
+    }
+    Some(match error.downcast_ref::<rustls::Error>()? {
+        InvalidCertificate(Certificate::Expired | Certificate::ExpiredContext { .. }) => {
+            "its certificate has expired"
+        }
+        InvalidCertificate(
+            Certificate::NotValidForName | Certificate::NotValidForNameContext { .. },
+        ) => "its certificate is for another name",
+        InvalidCertificate(_) => "its certificate is not trusted (see `ca_file`)",
+        _ => "the TLS handshake failed",
+    })
+}

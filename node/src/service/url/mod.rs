@@ -1,0 +1,59 @@
+//! The URL backend: a fresh upstream session for each session, on any of MCP's HTTP transports.
+
+mod body;
+mod dispatch;
+mod fault;
+mod http_sse;
+mod link;
+mod remote;
+mod sessionless;
+mod sse;
+mod streamable;
+
+use std::sync::Arc;
+
+use self::{dispatch::Dispatcher, link::Link, remote::Remote, sessionless::Schemas};
+use crate::{
+    config::{NodeConfig, Period, ServiceSpec, Size},
+    session::Backend,
+};
+
+pub struct Upstream(Arc<Shared>);
+
+/// What all sessions of one service have in common.
+struct Shared {
+    remote: Remote,
+    schemas: Schemas,
+    max_message_size: Size,
+    stall_timeout: Period,
+    start_timeout: Period,
+}
+
+impl Upstream {
+    pub fn new(spec: &ServiceSpec, node: &NodeConfig) -> Result<Self, String> {
+        Ok(Self(Arc::new(Shared {
+            remote: Remote::new(spec)?,
+            schemas: Schemas::default(),
+            max_message_size: node.max_message_size,
+            stall_timeout: node.stall_timeout,
+            start_timeout: spec.start_timeout,
+        })))
+    }
+
+    /// Relays one session, and returns once the upstream has been told of its end.
+    pub async fn serve(&self, backend: Backend) {
+        let Backend { input, output, control, lease } = backend;
+        let link = Arc::new(Link::new(self.0.clone(), output, control.clone()));
+        let mut dispatcher = Dispatcher::new(link.clone());
+        let end = tokio::select! {
+            biased;
+            end = control.ended() => end,
+            end = dispatcher.run(input) => end,
+        };
+        control.end(end);
+        dispatcher.stop().await;
+        let farewell = link.farewell();
+        drop((link, lease));
+        farewell.await;
+    }
+}
