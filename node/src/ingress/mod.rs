@@ -37,6 +37,7 @@ use crate::{
     report,
     router::Router,
     session::RefusalKind,
+    telemetry::exposition,
 };
 
 pub struct Ingress {
@@ -158,7 +159,7 @@ pub async fn serve_metrics(router: Arc<Router>, request: http::Request<Incoming>
     match health(&router, &head) {
         Some(response) => response,
         None if head.uri.path() == "/metrics" => {
-            reply::full(StatusCode::OK, report::METRICS_TYPE, report::metrics(&router).await)
+            reply::full(StatusCode::OK, exposition::CONTENT_TYPE, report::metrics(&router).await)
         }
         None => Rejection::from(RefusalKind::Unknown.because("this port serves /metrics")).into(),
     }

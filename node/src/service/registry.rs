@@ -185,7 +185,11 @@ impl Registry {
         spec.validate().map_err(|invalid| ChangeError::Invalid(invalid.to_string()))?;
         self.check_free(&name)?;
         let service = self.prepare(name, Origin::Api, spec)?;
-        let offer = service.examine().await.map_err(|error| match error {
+        let examined = service.examine().await;
+        if examined.is_err() && self.find(&service.name).is_none() {
+            self.forget(&service.name);
+        }
+        let offer = examined.map_err(|error| match error {
             ProbeError::Failed(end) => AddError::Probe(end),
             ProbeError::Busy => {
                 let cause = "the node is draining, or has no process free for a probe";
@@ -295,10 +299,14 @@ impl Registry {
     fn uninstall(&self, name: &Name) {
         let Some(old) = self.services.write().remove(name) else { return };
         old.retire(Duration::ZERO, EndReason::Stopped.because(format!("`{name}` was removed")));
-        self.shared.processes.forget(name);
-        self.sessions().telemetry().forget(&Target::local(name.clone()));
+        self.forget(name);
         info!(service = %name, "service removed");
         self.shared.changed.send_replace(());
+    }
+
+    fn forget(&self, name: &Name) {
+        self.shared.processes.forget(name);
+        self.sessions().telemetry().forget(&Target::local(name.clone()));
     }
 
     fn check_free(&self, name: &Name) -> Result<(), ChangeError> {

@@ -51,14 +51,14 @@ impl Telemetry {
         Ok(Arc::new(Self { counters: Counters::default(), audit, tracer }))
     }
 
-    /// Records the start of a session. The recorder takes the rest of its life.
-    pub fn session(
+    /// What records one caller's use of one session.
+    pub fn recorder(
         self: &Arc<Self>,
         id: SessionId,
         caller: &dyn Display,
         target: &Target,
     ) -> Recorder {
-        Recorder::start(self.clone(), id, caller, target)
+        Recorder::new(self.clone(), id, caller, target)
     }
 
     pub fn refused(&self, caller: &dyn Display, target: Option<&Target>, refusal: &Refusal) {

@@ -56,6 +56,15 @@ impl Outcome {
         Self::Lost,
     ];
 
+    /// What a server's reply amounts to.
+    pub fn of(reply: &Message) -> Self {
+        match reply.error() {
+            Some(_) => Self::Error,
+            None if reply.is_tool_error() => Self::ToolError,
+            None => Self::Ok,
+        }
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Ok => "ok",
@@ -114,20 +123,25 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub(super) fn start(
+    pub(super) fn new(
         telemetry: Arc<Telemetry>,
         id: SessionId,
         caller: &dyn Display,
         target: &Target,
     ) -> Self {
         let series = telemetry.counters.series(target);
-        series.sessions.inc();
         let (caller, service) = (caller.to_string(), target.to_string());
         let party = Arc::new(Party { session: id.0, caller, service });
-        if let Some(audit) = &telemetry.audit {
-            audit.record("session_start", Event::Start(party.clone()));
-        }
         Self { telemetry, series, party, opened: Instant::now() }
+    }
+
+    /// Records the start of the session. A bridge's caller has calls, but no session of its own.
+    pub fn opened(self) -> Self {
+        self.series.sessions.inc();
+        if let Some(audit) = &self.telemetry.audit {
+            audit.record("session_start", Event::Start(self.party.clone()));
+        }
+        self
     }
 
     /// With tracing on, the request goes on with this node's span as the parent beside it.

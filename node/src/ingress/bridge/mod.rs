@@ -107,7 +107,7 @@ impl Bridges {
             }
             _ => {}
         }
-        let recorder = self.router.telemetry.session(bridge.id, &call.caller, &call.target);
+        let recorder = self.router.telemetry.recorder(bridge.id, &call.caller, &call.target);
         let mut record = Record { call: Some(recorder.begin(&mut request)), recorder };
         let exchange = bridge.mux.call(&call.caller, &request).await?;
         let messages = exchange.inspect(move |message| record.observe(message));

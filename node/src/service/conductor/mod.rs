@@ -86,7 +86,7 @@ pub(super) async fn run(seat: Seat, terms: Terms, front: Backend, back: Session)
     let conductor = Conductor {
         // A probe is not worth a record, and a bridge records each call under its real caller.
         recorder: (live.role == Role::Session)
-            .then(|| sessions.telemetry().session(live.id, caller, target)),
+            .then(|| sessions.telemetry().recorder(live.id, caller, target).opened()),
         // Closed until `guard` has read the permit, which it does before any message moves.
         scope: Mutex::new(Scope::Only(Vec::new())),
         to_server: Mutex::new(Some(to_server)),
