@@ -107,7 +107,10 @@ impl Client {
             }
             match Packet::parse_input(line) {
                 Ok(packet) => {
-                    self.batches.lock().expect(&packet);
+                    let completed = self.batches.lock().expect(&packet);
+                    for replies in &completed {
+                        self.write(replies).await?;
+                    }
                     for message in packet.messages {
                         input.send(message).await.ok()?;
                     }

@@ -7,6 +7,7 @@ mod client_config;
 mod connect;
 mod doctor;
 mod fleet;
+mod import;
 mod node;
 mod output;
 mod partners;
@@ -51,6 +52,8 @@ enum Command {
     Add(Box<add::Add>),
     /// Remove a service, with its sessions and stored grants
     Remove(services::Remove),
+    /// Register the servers in an MCP client's config file
+    Import(import::Import),
     /// List the local services and those that partners share
     List(Format),
 
@@ -142,6 +145,7 @@ async fn ask_node(home: &Path, command: Command) -> anyhow::Result<ExitCode> {
         Command::Status(format) => node::status(node, home, format).await,
         Command::Add(add) => add.run(node).await,
         Command::Remove(remove) => remove.run(node).await,
+        Command::Import(import) => import.run(node, home).await,
         Command::List(format) => services::list(node, format).await,
         Command::Call(call) => call.run(node).await,
         Command::Connect(connect) => connect.run(node).await,

@@ -52,6 +52,11 @@ impl Config {
         config.partners.values_mut().for_each(|partner| partner.origin = Origin::Config);
         config.clients.values_mut().for_each(|client| client.origin = Origin::Config);
         for (name, service) in &mut config.services {
+            // The store has this field; the file does not.
+            if service.written.is_some() {
+                let at = nearest(written.get_ref(), &["services", name.as_str(), "written"]);
+                return Err(Fault(at.map(|at| at.span().start), "unknown field `written`".into()));
+            }
             let key = if service.url.is_some() { "url" } else { "command" };
             let value = nearest(written.get_ref(), &["services", name.as_str(), key]);
             service.written = value.map(|value| words(value.get_ref()));

@@ -45,7 +45,7 @@ pub struct ServiceSpec {
     pub call_timeout: Option<Period>,
 
     /// The command or URL as it was written, before secrets were put into it.
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub written: Option<String>,
 }
 

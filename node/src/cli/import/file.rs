@@ -1,0 +1,185 @@
+//! Finds the lists of servers in a client's config file. Its errors never quote a value.
+
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use jsonc_parser::{ast, parse_to_ast};
+use serde_json::Value;
+
+use super::variables::{self, Variables};
+use crate::config::decode_text;
+
+/// Where each client keeps its list, in a JSON file.
+const LISTS: [&[&str]; 5] = [
+    // Claude Code, Claude Desktop and Cursor.
+    &["mcpServers"],
+    // VS Code's mcp.json.
+    &["servers"],
+    // OpenClaw, and VS Code's settings.json.
+    &["mcp", "servers"],
+    &["mcp.servers"],
+    // A dev container.
+    &["customizations", "vscode", "mcp", "servers"],
+];
+
+/// One server, as its client saved it.
+pub struct Entry {
+    pub name: String,
+    pub settings: Value,
+    /// Why the client would not start it.
+    pub inactive: Option<&'static str>,
+    pub place: Place,
+    /// `None` for a client that expands none.
+    pub variables: Option<Variables>,
+}
+
+/// What an entry's relative paths start from.
+#[derive(Clone)]
+pub enum Place {
+    /// A file for all of a user's work, in this folder.
+    User(PathBuf),
+    /// A project's own file. Its servers run in the project's folder.
+    Project(PathBuf),
+    /// One of the projects in Claude Code's file for the user.
+    Listed(PathBuf),
+}
+
+impl Place {
+    fn of(file: &Path) -> Result<Self> {
+        let file = std::path::absolute(file)?;
+        let folder = file.parent().context("it is not a file")?;
+        let is_settings = [".vscode", ".cursor", ".codex", ".devcontainer"]
+            .iter()
+            .any(|name| folder.ends_with(name));
+        Ok(match folder.parent().filter(|_| is_settings) {
+            Some(above) if env::home_dir().as_deref() == Some(above) => Self::User(above.into()),
+            Some(project) => Self::Project(project.into()),
+            None if file.ends_with(".mcp.json") => Self::Project(folder.into()),
+            None => Self::User(folder.into()),
+        })
+    }
+
+    pub fn folder(&self) -> &Path {
+        let (Self::User(folder) | Self::Project(folder) | Self::Listed(folder)) = self;
+        folder
+    }
+}
+
+impl Entry {
+    fn new(name: &str, settings: Value, place: &Place, variables: Option<&Variables>) -> Self {
+        let says = |key: &str, flag: bool| settings[key] == flag || settings[key] == *flag.to_string();
+        let off = says("disabled", true) || says("enabled", false);
+        let (place, variables) = (place.clone(), variables.cloned());
+        Self { name: name.into(), inactive: off.then_some(DISABLED), settings, place, variables }
+    }
+
+    /// How a report names it.
+    pub fn label(&self) -> String {
+        match &self.place {
+            Place::Listed(project) => format!("{} (of {})", self.name, project.display()),
+            _ => self.name.clone(),
+        }
+    }
+}
+
+const DISABLED: &str = "it is disabled";
+
+/// `inputs` holds the values that VS Code would prompt for.
+pub fn read(file: &Path, inputs: &BTreeMap<&str, &str>) -> Result<Vec<Entry>> {
+    let text = decode_text(&fs::read(file)?).map_err(anyhow::Error::msg)?;
+    let place = Place::of(file)?;
+    let entries = match text.trim_start().chars().next() {
+        None => bail!("it is empty"),
+        Some('{' | '/') => {
+            let expands = !file.ends_with("claude_desktop_config.json");
+            from_json(&text, &place, expands.then_some(inputs))?
+        }
+        Some(_) if file.extension().is_some_and(|end| end == "json") => {
+            bail!("it does not begin with a JSON object")
+        }
+        Some(_) => from_toml(&text, &place)?,
+    };
+    entries.context("it has no `mcpServers`, `servers`, `mcp.servers` or `[mcp_servers]`")
+}
+
+/// Codex, which expands no variables.
+fn from_toml(text: &str, place: &Place) -> Result<Option<Vec<Entry>>> {
+    let root = toml::de::DeTable::parse(text).map_err(|error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        anyhow!("line {}: {}", before.filter(|&b| b == b'\n').count() + 1, error.message())
+    })?;
+    let root: Value = serde::Deserialize::deserialize(toml::de::Deserializer::from(root))
+        .map_err(|error| anyhow!("{}", error.message()))?;
+    let Some(list) = root.get("mcp_servers") else { return Ok(None) };
+    let list = list.as_object().context("`mcp_servers` is not a table of named servers")?;
+    Ok(Some(list.iter().map(|(name, s)| Entry::new(name, s.clone(), place, None)).collect()))
+}
+
+/// It is read as a tree, which keeps both entries of a name that was written twice.
+fn from_json(
+    text: &str,
+    place: &Place,
+    inputs: Option<&BTreeMap<&str, &str>>,
+) -> Result<Option<Vec<Entry>>> {
+    let parsed = parse_to_ast(text, &Default::default(), &Default::default())
+        .map_err(|error| anyhow!("line {}: {}", error.line_display(), error.kind()))?;
+    let root = parsed.value.context("it holds only comments")?;
+    let variables = inputs.map(|inputs| variables::of_file(&root.clone().into(), inputs));
+    let variables = variables.as_ref();
+
+    let mut lists = Vec::new();
+    for path in LISTS {
+        for list in at(&root, path) {
+            lists.push(entries(list, &path.join("."), place, variables)?);
+        }
+    }
+    for (folder, project) in at(&root, &["projects"]).into_iter().flat_map(members) {
+        let off = &Value::from(project.clone())["disabledMcpServers"];
+        for list in at(project, &["mcpServers"]) {
+            let mut list = entries(list, "mcpServers", &Place::Listed(folder.into()), variables)?;
+            for entry in &mut list {
+                if off.as_array().is_some_and(|off| off.iter().any(|name| *name == entry.name)) {
+                    entry.inactive = Some(DISABLED);
+                }
+            }
+            lists.push(list);
+        }
+    }
+    Ok((!lists.is_empty()).then(|| lists.into_iter().flatten().collect()))
+}
+
+fn entries(
+    list: &ast::Value,
+    key: &str,
+    place: &Place,
+    variables: Option<&Variables>,
+) -> Result<Vec<Entry>> {
+    if !matches!(list, ast::Value::Object(_) | ast::Value::NullKeyword(_)) {
+        bail!("`{key}` is not an object of named servers");
+    }
+    let last: BTreeMap<&str, usize> =
+        members(list).enumerate().map(|(at, (name, _))| (name, at)).collect();
+    let entry = |(at, (name, settings)): (usize, (&str, &ast::Value))| {
+        let mut entry = Entry::new(name, settings.clone().into(), place, variables);
+        if last[name] != at {
+            entry.inactive = Some("a later entry of the same name replaces it");
+        }
+        entry
+    };
+    Ok(members(list).enumerate().map(entry).collect())
+}
+
+fn members<'a>(object: &'a ast::Value) -> impl Iterator<Item = (&'a str, &'a ast::Value<'a>)> {
+    let members = object.as_object().into_iter().flat_map(|object| &object.properties);
+    members.map(|member| (member.name.as_str(), &member.value))
+}
+
+/// Every value that a path of keys leads to.
+fn at<'a>(value: &'a ast::Value, path: &[&str]) -> Vec<&'a ast::Value<'a>> {
+    let Some((key, rest)) = path.split_first() else { return vec![value] };
+    members(value).filter(|(name, _)| name == key).flat_map(|(_, value)| at(value, rest)).collect()
+}

@@ -1,0 +1,97 @@
+//! The `${...}` variables of the clients that have them. Their syntaxes do not clash.
+
+use std::{collections::BTreeMap, env, path::Path};
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+/// The values that a file supplies itself.
+#[derive(Clone)]
+pub struct Variables {
+    /// VS Code's inputs, by id.
+    inputs: BTreeMap<String, String>,
+    /// OpenClaw's `env`, which fills in for the environment.
+    fallbacks: BTreeMap<String, String>,
+}
+
+/// `given` replaces the defaults of the file's inputs.
+pub fn of_file(root: &Value, given: &BTreeMap<&str, &str>) -> Variables {
+    let declared = [&root["inputs"], &root["mcp"]["inputs"]];
+    let defaults = declared.into_iter().filter_map(Value::as_array).flatten();
+    let defaults = defaults.filter_map(|input| input["id"].as_str().zip(input["default"].as_str()));
+    let inputs = defaults.chain(given.iter().map(|(id, value)| (*id, *value)));
+    let tables = [&root["env"], &root["env"]["vars"]].into_iter().filter_map(Value::as_object);
+    let fallbacks = tables.flatten().filter_map(|(name, value)| Some((&**name, value.as_str()?)));
+    let owned = |(name, value): (&str, &str)| (name.to_owned(), value.to_owned());
+    Variables { inputs: inputs.map(owned).collect(), fallbacks: fallbacks.map(owned).collect() }
+}
+
+impl Variables {
+    /// `passed` says whether the server itself will have a variable, and so can expand it.
+    pub fn expand(
+        &self,
+        mut text: &str,
+        workspace: &Path,
+        passed: impl Fn(&str) -> bool,
+    ) -> Result<String> {
+        let mut expanded = String::new();
+        while let Some((before, after)) = text.split_once("${")
+            && let Some((reference, rest)) = after.split_once('}')
+        {
+            // OpenClaw writes `$${` for a literal `${`.
+            let escaped = before.strip_suffix('$');
+            let value = match escaped {
+                Some(_) => None,
+                None => self.look_up(reference, workspace, &passed)?,
+            };
+            expanded += escaped.unwrap_or(before);
+            expanded += &value.unwrap_or_else(|| format!("${{{reference}}}"));
+            text = rest;
+        }
+        Ok(expanded + text)
+    }
+
+    /// `None` for what is not the client's to expand, such as a shell's `${1%.*}`.
+    fn look_up(
+        &self,
+        reference: &str,
+        workspace: &Path,
+        passed: impl Fn(&str) -> bool,
+    ) -> Result<Option<String>> {
+        let variable = |name| env::var(name).ok().or_else(|| self.fallbacks.get(name).cloned());
+        let lossy = |path: &Path| path.to_string_lossy().into_owned();
+        Ok(Some(match (reference, reference.split_once(':')) {
+            ("workspaceFolder" | "workspaceRoot" | "cwd" | "CLAUDE_PROJECT_DIR", _) => {
+                lossy(workspace)
+            }
+            ("workspaceFolderBasename", _) => lossy(workspace.file_name().unwrap_or_default().as_ref()),
+            ("userHome", _) => lossy(&env::home_dir().context("this user has no home folder")?),
+            ("pathSeparator" | "/", _) => "/".into(),
+            (_, Some((name, default))) if is_name(name) && default.starts_with('-') => {
+                variable(name).filter(|value| !value.is_empty()).unwrap_or(default[1..].into())
+            }
+            (_, Some(("env", name))) => variable(name).with_context(|| unset(name))?,
+            (_, Some(("input", id))) => self.inputs.get(id).cloned().with_context(|| {
+                format!("VS Code prompts for `{id}`: give it with --input {id}=VALUE")
+            })?,
+            (_, Some(("config" | "command" | "workspaceFolder", _))) => {
+                bail!("only the editor knows `${{{reference}}}`: write its value in the file")
+            }
+            (name, None) if is_name(name) => match variable(name) {
+                Some(value) => value,
+                None if passed(name) => return Ok(None),
+                None => bail!(unset(name)),
+            },
+            _ => return Ok(None),
+        }))
+    }
+}
+
+pub fn unset(name: &str) -> String {
+    format!("the variable `{name}` is not set: export it, and import again")
+}
+
+fn is_name(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+}
