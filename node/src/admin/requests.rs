@@ -32,7 +32,7 @@ pub fn count(count: Option<u32>) -> Option<usize> {
 }
 
 pub fn period(field: &str, period: Option<slotmesh_proto::Duration>) -> Result<Option<Period>> {
-    let read = |period| {
+    let read = |period: slotmesh_proto::Duration| {
         let period = Duration::try_from(period).map_err(|error| error.to_string())?;
         humantime::format_duration(period).to_string().parse::<Period>()
     };
