@@ -4,7 +4,7 @@
 //! Setting `O_NONBLOCK` instead would also set it for every process that shares the descriptor.
 
 use std::{
-    fs,
+    fs::File,
     io::{self, Read, Write},
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
@@ -15,114 +15,114 @@ use std::{
 use bytes::Bytes;
 use rustix::{
     fs::{Mode, OFlags},
-    io::Errno,
     net::{RecvFlags, SendFlags},
 };
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::net::unix::pipe::{Receiver, Sender};
 
 use crate::store;
 
 const READ_SIZE: usize = 64 * 1024;
 
-enum Stream {
-    /// Opened a second time, so that it has flags of its own.
-    Pipe(AsyncFd<OwnedFd>),
-    /// Used with `MSG_DONTWAIT`, which needs no flag. Node.js gives its children sockets.
-    Socket(AsyncFd<OwnedFd>),
-    /// A terminal or a file, used from another thread.
-    Blocking,
+/// A descriptor that can be used without blocking. `W` only tells when it is ready.
+struct Pollable<W> {
+    watcher: W,
+    /// A socket, which is what Node.js gives its children, takes `MSG_DONTWAIT` on each call. A
+    /// pipe is opened a second time, so that it has flags of its own.
+    is_socket: bool,
 }
 
-impl Stream {
-    fn new(fd: impl AsFd, access: OFlags, interest: Interest) -> io::Result<Self> {
-        let file = fs::File::from(fd.as_fd().try_clone_to_owned()?);
-        let kind = file.metadata()?.file_type();
-        Ok(if kind.is_fifo() {
+impl<W> Pollable<W> {
+    /// `None` for a terminal or a file, which are then used from another thread.
+    fn new(fd: impl AsFd, access: OFlags, watch: fn(OwnedFd) -> io::Result<W>) -> Option<Self> {
+        let file = File::from(fd.as_fd().try_clone_to_owned().ok()?);
+        let kind = file.metadata().ok()?.file_type();
+        let fd = if kind.is_fifo() {
             let path = format!("/proc/self/fd/{}", file.as_raw_fd());
             let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let pipe = rustix::fs::open(path, flags, Mode::empty())?;
-            Self::Pipe(AsyncFd::with_interest(pipe, interest)?)
-        } else if kind.is_socket() {
-            Self::Socket(AsyncFd::with_interest(file.into(), interest)?)
+            rustix::fs::open(path, flags, Mode::empty()).ok()?
         } else {
-            Self::Blocking
-        })
+            kind.is_socket().then_some(file)?.into()
+        };
+        Some(Self { watcher: watch(fd).ok()?, is_socket: kind.is_socket() })
     }
 }
 
-/// Tries before it waits: a FIFO that is opened after its writer left never becomes ready.
-async fn when_ready(
-    fd: &AsyncFd<OwnedFd>,
-    interest: Interest,
-    mut attempt: impl FnMut() -> Result<usize, Errno>,
-) -> io::Result<usize> {
-    loop {
-        match attempt() {
-            Err(Errno::AGAIN) => fd.ready(interest).await?.clear_ready(),
-            outcome => return Ok(outcome?),
+impl Pollable<Receiver> {
+    async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut read = || match self.is_socket {
+            true => Ok(rustix::net::recv(&self.watcher, &mut *buffer, RecvFlags::DONTWAIT)?.0),
+            false => Ok(rustix::io::read(&self.watcher, &mut *buffer)?),
+        };
+        // Tried before waiting: a FIFO that is opened after its writer left never becomes ready.
+        let mut outcome = read();
+        while would_block(&outcome) {
+            self.watcher.readable().await?;
+            outcome = self.watcher.try_io(&mut read);
         }
+        outcome
     }
+}
+
+impl Pollable<Sender> {
+    async fn write(&self, data: &[u8]) -> io::Result<usize> {
+        let write = || match self.is_socket {
+            true => Ok(rustix::net::send(&self.watcher, data, SendFlags::DONTWAIT)?),
+            false => Ok(rustix::io::write(&self.watcher, data)?),
+        };
+        let mut outcome = write();
+        while would_block(&outcome) {
+            self.watcher.writable().await?;
+            outcome = self.watcher.try_io(write);
+        }
+        outcome
+    }
+}
+
+fn would_block(outcome: &io::Result<usize>) -> bool {
+    outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
 }
 
 pub struct Stdin {
-    stream: Stream,
+    fd: Option<Pollable<Receiver>>,
     buffer: Vec<u8>,
 }
 
 impl Stdin {
     pub fn open() -> Self {
-        let stream = Stream::new(io::stdin(), OFlags::RDONLY, Interest::READABLE);
-        Self { stream: stream.unwrap_or(Stream::Blocking), buffer: vec![0; READ_SIZE] }
+        let fd = Pollable::new(io::stdin(), OFlags::RDONLY, Receiver::from_owned_fd_unchecked);
+        Self { fd, buffer: vec![0; READ_SIZE] }
     }
 
     /// Whatever has arrived; nothing at the end of the input.
     pub async fn read(&mut self) -> io::Result<Bytes> {
-        let buffer = &mut self.buffer[..];
-        let length = match &self.stream {
-            Stream::Pipe(fd) => {
-                when_ready(fd, Interest::READABLE, || rustix::io::read(fd, &mut *buffer)).await?
-            }
-            Stream::Socket(fd) => {
-                let receive = || Ok(rustix::net::recv(fd, &mut *buffer, RecvFlags::DONTWAIT)?.0);
-                when_ready(fd, Interest::READABLE, receive).await?
-            }
-            Stream::Blocking => {
-                return store::blocking(|| {
-                    let mut buffer = vec![0; READ_SIZE];
-                    let length = io::stdin().read(&mut buffer)?;
-                    Ok(Bytes::from(buffer).slice(..length))
-                })
-                .await;
-            }
+        let Some(fd) = &self.fd else {
+            let read = || {
+                let mut buffer = vec![0; READ_SIZE];
+                let length = io::stdin().read(&mut buffer)?;
+                Ok(Bytes::copy_from_slice(&buffer[..length]))
+            };
+            return store::blocking(read).await;
         };
-        Ok(Bytes::copy_from_slice(&buffer[..length]))
+        let length = fd.read(&mut self.buffer).await?;
+        Ok(Bytes::copy_from_slice(&self.buffer[..length]))
     }
 }
 
-pub struct Stdout(Stream);
+pub struct Stdout(Option<Pollable<Sender>>);
 
 impl Stdout {
     pub fn open() -> Self {
-        let stream = Stream::new(io::stdout(), OFlags::WRONLY, Interest::WRITABLE);
-        Self(stream.unwrap_or(Stream::Blocking))
+        Self(Pollable::new(io::stdout(), OFlags::WRONLY, Sender::from_owned_fd_unchecked))
     }
 
-    pub async fn write_all(&self, mut data: Bytes) -> io::Result<()> {
-        while !data.is_empty() {
-            let length = match &self.0 {
-                Stream::Pipe(fd) => {
-                    when_ready(fd, Interest::WRITABLE, || rustix::io::write(fd, &data)).await?
-                }
-                Stream::Socket(fd) => {
-                    let send = || rustix::net::send(fd, &data, SendFlags::DONTWAIT);
-                    when_ready(fd, Interest::WRITABLE, send).await?
-                }
-                Stream::Blocking => {
-                    let write = move || io::stdout().write_all(&data).and(io::stdout().flush());
-                    return store::blocking(write).await;
-                }
-            };
-            data = data.slice(length..);
+    pub async fn write_all(&self, data: Bytes) -> io::Result<()> {
+        let Some(fd) = &self.0 else {
+            let write = move || io::stdout().write_all(&data).and(io::stdout().flush());
+            return store::blocking(write).await;
+        };
+        let mut rest = &data[..];
+        while !rest.is_empty() {
+            rest = &rest[fd.write(rest).await?..];
         }
         Ok(())
     }
