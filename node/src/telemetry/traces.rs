@@ -125,8 +125,6 @@ impl Collector {
             let value = HeaderValue::try_from(value.expose()).with_context(invalid)?;
             headers.insert(HeaderName::try_from(name).with_context(invalid)?, value);
         }
-        // An error means that a provider is installed already.
-        _ = tokio_rustls::rustls::crypto::aws_lc_rs::default_provider().install_default();
         let mut client = reqwest::Client::builder()
             .default_headers(headers)
             .timeout(POST_TIMEOUT)

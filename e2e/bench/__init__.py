@@ -1,0 +1,1 @@
+"""The benchmark. e2e/bench/run starts it."""

@@ -1,0 +1,144 @@
+"""slotmesh beside its peers. The two take turns in short rounds, so that noise falls on both."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+from bench import proc
+from bench.stage import Client, Command, Stage, free_server, real_server
+from bench.table import Unit, memory, seconds, times, whole
+
+MIB = 2**20
+BURST = 8
+
+Start = Callable[[Stage, Command], Client]
+PEERS: dict[str, Start] = {
+    "mcp-proxy": Stage.mcp_proxy,
+    "supergateway": Stage.supergateway,
+    "mcpmesh": Stage.mcpmesh,
+}
+
+
+@dataclass(frozen=True)
+class Effort:
+    rounds: int
+    calls: int
+    """Small calls in a round."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    round: Callable[[Client, int], list[float]]
+    """Takes the samples of one round, given the number of calls."""
+    unit: Unit = seconds
+    sessions: int = 0
+    """Sessions that stay open through all the rounds."""
+    server: Callable[[], Command] = free_server
+    warm_up: bool = True
+    """Whether a first round is run and thrown away."""
+    most_rounds: int = 1000
+
+
+def _latency(client: Client, calls: int) -> list[float]:
+    return client.call(calls).each
+
+
+def _cpu(client: Client, calls: int) -> list[float]:
+    before = client.gateway_cpu()
+    client.call(calls)
+    # What a gateway puts off, such as writing its audit log, counts too.
+    proc.settle()
+    return [(client.gateway_cpu() - before) / calls]
+
+
+def _large(client: Client, calls: int) -> list[float]:
+    return client.call(max(calls // 100, 2), pad=MIB).each
+
+
+def _rate(client: Client, calls: int) -> list[float]:
+    timing = client.call(calls, threads=8)
+    return [len(timing.each) / timing.total]
+
+
+def _idle_memory(client: Client, _calls: int) -> list[float]:
+    return [client.gateway_memory()]
+
+
+def _opens(count: int) -> Callable[[Client, int], list[float]]:
+    def open_and_check(client: Client, _calls: int) -> list[float]:
+        opened = client.open(count)
+        client.call(1)
+        client.close()
+        return opened.each
+
+    return open_and_check
+
+
+LATENCY = Measure(_latency, sessions=1)
+CPU = Measure(_cpu, sessions=1)
+LARGE = Measure(_large, sessions=1)
+RATE = Measure(_rate, whole, sessions=8)
+MEMORY = Measure(_idle_memory, memory, warm_up=False, most_rounds=1)
+OPEN = Measure(_opens(1), server=real_server)
+FIRST_BURST = Measure(_opens(BURST), server=real_server, warm_up=False, most_rounds=1)
+LATER_BURST = Measure(_opens(BURST), server=real_server, most_rounds=3)
+
+
+@dataclass(frozen=True)
+class Row:
+    figure: str
+    measure: Measure
+    ours: Start
+    peer: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+    def run(self, effort: Effort, *, alone: bool) -> list[str]:
+        ours, *theirs = self._medians(effort, [self.ours, *([] if alone else [PEERS[self.peer]])])
+        cells = [self.figure, self.measure.unit(ours)]
+        for peer in theirs:
+            ratio = ours / peer
+            cells += [self.peer, self.measure.unit(peer), times(ratio), *self._verdict(ratio)]
+        return cells
+
+    def _medians(self, effort: Effort, starts: list[Start]) -> list[float]:
+        measure = self.measure
+        with Stage() as stage:
+            clients = [start(stage, measure.server()) for start in starts]
+            samples: dict[Client, list[float]] = {client: [] for client in clients}
+            for client in clients:
+                client.open(measure.sessions)
+            first = -1 if measure.warm_up else 0
+            for turn in range(first, min(effort.rounds, measure.most_rounds)):
+                for client in reversed(clients) if turn % 2 else clients:
+                    proc.settle()
+                    taken = measure.round(client, effort.calls)
+                    samples[client] += taken if turn >= 0 else []
+            for client in clients:
+                client.close()
+            return [median(samples[client]) for client in clients]
+
+    def _verdict(self, ratio: float) -> list[str]:
+        if self.at_most:
+            return [f"≤ {times(self.at_most)}", "met" if ratio <= self.at_most else "MISSED"]
+        if self.at_least:
+            return [f"≥ {times(self.at_least)}", "met" if ratio >= self.at_least else "MISSED"]
+        return ["", ""]
+
+
+HEAD = ["figure (median)", "slotmesh", "peer", "its figure", "ratio", "target", ""]
+LOCAL, MESH_HTTP, MESH_STDIO = Stage.slotmesh, Stage.slotmesh_mesh_http, Stage.slotmesh_mesh_stdio
+ROWS = {
+    "call": Row("call, HTTP to stdio", LATENCY, LOCAL, "mcp-proxy", 0.7),
+    "cpu": Row("gateway CPU for a call", CPU, LOCAL, "mcp-proxy", 0.5),
+    "large": Row("1 MiB reply", LARGE, LOCAL, "mcp-proxy", 0.6),
+    "rate": Row("calls a second, 8 sessions", RATE, LOCAL, "mcp-proxy", at_least=1.3),
+    "memory": Row("idle memory", MEMORY, LOCAL, "mcp-proxy", 1.5),
+    "open": Row("open an isolated session, with a spare ready", OPEN, LOCAL, "supergateway", 0.1),
+    "mesh-http": Row("call, HTTP through the mesh", LATENCY, MESH_HTTP, "supergateway", 0.6),
+    "mesh-stdio": Row("call, stdio through the mesh", LATENCY, MESH_STDIO, "mcpmesh", 0.75),
+    "mesh-large": Row("1 MiB reply through the mesh", LARGE, MESH_STDIO, "mcpmesh", 0.33),
+    "mesh-open": Row("open a session through the mesh", OPEN, MESH_STDIO, "mcpmesh", 0.15),
+    "burst": Row(f"open in a first burst of {BURST}", FIRST_BURST, LOCAL, "supergateway"),
+    "burst-again": Row(f"open in later bursts of {BURST}", LATER_BURST, LOCAL, "supergateway"),
+}

@@ -1,0 +1,102 @@
+//! The benchmark's client and its stdio server.
+//!
+//! ```text
+//! bench-load serve
+//! bench-load TOOL http HOST:PORT PATH [TOKEN]
+//! bench-load TOOL stdio COMMAND [ARG]...
+//! ```
+//!
+//! The client takes one order a line, and answers each with a line of nanoseconds: the whole
+//! order's, then each operation's. It exits at the first wrong reply.
+//!
+//! ```text
+//! open COUNT                        opens that many more sessions, all at once
+//! call THREADS COUNT SEND PAD       makes COUNT calls on each session
+//! listen                            opens the GET stream of each session
+//! close                             ends every session
+//! ```
+
+mod http;
+mod server;
+mod session;
+mod stdio;
+
+use std::{
+    env, io,
+    process::ExitCode,
+    thread,
+    time::{Duration, Instant},
+};
+
+use session::{Session, Transport};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let done = match arguments.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
+        ["serve"] => server::serve(),
+        [tool, "http", address, path, token @ ..] => {
+            obey(tool, || Ok(http::Http::new(address, path, token.first().copied())))
+        }
+        [tool, "stdio", command, arguments @ ..] => {
+            obey(tool, || stdio::Stdio::spawn(command, arguments))
+        }
+        _ => Err("unknown arguments: see the top of bench.rs".into()),
+    };
+    done.inspect_err(|error| eprintln!("bench-load: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn obey<T: Transport>(tool: &str, connect: impl Fn() -> Result<T> + Sync) -> Result<()> {
+    let mut sessions: Vec<Session<T>> = Vec::new();
+    for order in io::stdin().lines() {
+        let order = order?;
+        let mut words = order.split_whitespace();
+        let verb = words.next().unwrap_or_default();
+        let numbers: Vec<usize> = words.map(str::parse).collect::<std::result::Result<_, _>>()?;
+        let started = Instant::now();
+        let times: Vec<Duration> = match (verb, numbers.as_slice()) {
+            ("open", &[count]) => {
+                let open = |_| {
+                    let started = Instant::now();
+                    let (session, answered) = Session::open(connect()?, tool)?;
+                    Ok((session, answered - started))
+                };
+                let (opened, times): (Vec<_>, _) = in_parallel(0..count, open)?.into_iter().unzip();
+                sessions.extend(opened);
+                times
+            }
+            ("call", &[threads, count, send, pad]) => {
+                let share = sessions.len().div_ceil(threads.max(1)).max(1);
+                let call = |share: &mut [Session<T>]| {
+                    share.iter_mut().map(|s| s.calls(count, send, pad)).collect::<Result<Vec<_>>>()
+                };
+                in_parallel(sessions.chunks_mut(share), call)?.concat().concat()
+            }
+            ("listen", []) => {
+                sessions.iter_mut().try_for_each(|session| session.transport.listen())?;
+                Vec::new()
+            }
+            ("close", []) => {
+                sessions.drain(..).try_for_each(|session| session.transport.close())?;
+                Vec::new()
+            }
+            _ => return Err(format!("unknown order `{order}`").into()),
+        };
+        let times = [started.elapsed()].into_iter().chain(times);
+        println!("{}", times.map(|t| t.as_nanos().to_string()).collect::<Vec<_>>().join(" "));
+    }
+    Ok(())
+}
+
+/// Gives each item a thread.
+fn in_parallel<I: Send, O: Send>(
+    items: impl Iterator<Item = I>,
+    work: impl Fn(I) -> Result<O> + Sync,
+) -> Result<Vec<O>> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().map_err(|_| "a thread panicked")?).collect()
+    })
+}

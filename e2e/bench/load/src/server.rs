@@ -1,0 +1,69 @@
+//! A stdio server with one tool, `echo`. It searches compact JSON for what it needs, and no more.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Write},
+    os::fd::AsFd,
+};
+
+use memchr::{memchr, memchr2, memmem};
+
+use crate::Result;
+
+const TOOLS: &str = r#"{"tools":[{"name":"echo","description":"Returns `message`, then `pad` more letters","inputSchema":{"type":"object"}}]}"#;
+const ABOUT: &str = r#""capabilities":{"tools":{}},"serverInfo":{"name":"bench","version":"1"}"#;
+
+pub fn serve() -> Result<()> {
+    let mut input = BufReader::with_capacity(1 << 16, io::stdin());
+    // Not `Stdout`, which would search each reply for line ends.
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let (mut line, mut reply) = (Vec::new(), Vec::new());
+    while input.read_until(b'\n', &mut line)? > 0 {
+        if let (Some(id), Some(method)) = (scalar(&line, r#""id":"#), text(&line, r#""method":""#))
+        {
+            reply.extend_from_slice(br#"{"jsonrpc":"2.0","id":"#);
+            reply.extend_from_slice(id);
+            answer(method, &line, &mut reply)?;
+            reply.extend_from_slice(b"}\n");
+            output.write_all(&reply)?;
+        }
+        line.clear();
+        reply.clear();
+    }
+    Ok(())
+}
+
+fn answer(method: &[u8], line: &[u8], reply: &mut Vec<u8>) -> Result<()> {
+    match method {
+        b"tools/call" => {
+            let pad: usize = str::from_utf8(scalar(line, r#""pad":"#).unwrap_or(b"0"))?.parse()?;
+            reply.extend_from_slice(br#","result":{"content":[{"type":"text","text":"Echo: "#);
+            reply.extend_from_slice(text(line, r#""message":""#).ok_or("a call has no message")?);
+            reply.resize(reply.len() + pad, b'x');
+            reply.extend_from_slice(br#""}]}"#);
+        }
+        b"initialize" => {
+            let revision = text(line, r#""protocolVersion":""#).ok_or("no revision was offered")?;
+            let revision = str::from_utf8(revision)?;
+            write!(reply, r#","result":{{"protocolVersion":"{revision}",{ABOUT}}}"#)?;
+        }
+        b"tools/list" => write!(reply, r#","result":{TOOLS}"#)?,
+        b"ping" => write!(reply, r#","result":{{}}"#)?,
+        _ => write!(reply, r#","error":{{"code":-32601,"message":"unknown method"}}"#)?,
+    }
+    Ok(())
+}
+
+fn after<'a>(json: &'a [u8], key: &str) -> Option<&'a [u8]> {
+    Some(&json[memmem::find(json, key.as_bytes())? + key.len()..])
+}
+
+/// The string that `key`, which ends in the opening quote, begins. It may hold no escaped quote.
+pub fn text<'a>(json: &'a [u8], key: &str) -> Option<&'a [u8]> {
+    after(json, key).and_then(|rest| Some(&rest[..memchr(b'"', rest)?]))
+}
+
+/// The number or the plain string after `key`, as it was written.
+pub fn scalar<'a>(json: &'a [u8], key: &str) -> Option<&'a [u8]> {
+    after(json, key).and_then(|rest| Some(&rest[..memchr2(b',', b'}', rest)?]))
+}

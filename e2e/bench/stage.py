@@ -1,0 +1,188 @@
+"""Starts the gateways of one measurement, and the clients that load them."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from bench import proc, tools
+from harness import Node, Nodes, pair, run, stop, tool, wait_for
+
+Command = Sequence[str]
+
+
+def free_server() -> Command:
+    return [tools.load(), "serve"]
+
+
+def real_server() -> Command:
+    return [tool("mcp-server-everything"), "stdio"]
+
+
+def service(name: str, command: Command, settings: str = "") -> str:
+    return f"[services.{name}]\ncommand = {json.dumps(command)}\n{settings}\n"
+
+
+@dataclass
+class Timing:
+    """In seconds."""
+
+    total: float
+    each: list[float]
+
+
+class Client:
+    """The load generator, on one route. It checks every reply."""
+
+    def __init__(self, arguments: Command, gateways: Sequence[int]) -> None:
+        self.gateways = gateways
+        """The processes between it and the server."""
+        self.process = subprocess.Popen(
+            [tools.load(), *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def _order(self, *words: object) -> Timing:
+        assert self.process.stdin and self.process.stdout
+        print(*words, file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            raise RuntimeError(f"the load generator failed at `{words[0]}`: {self.process.args!r}")
+        total, *each = (int(nanoseconds) / 1e9 for nanoseconds in answer.split())
+        return Timing(total, each)
+
+    def open(self, count: int = 1) -> Timing:
+        """Opens more sessions at once. Each is timed up to the answer to `initialize`."""
+        return self._order("open", count)
+
+    def call(self, count: int, *, threads: int = 1, send: int = 0, pad: int = 0) -> Timing:
+        """Calls on each session, with `send` bytes to echo and `pad` more in the reply."""
+        return self._order("call", threads, count, send, pad)
+
+    def listen(self) -> Timing:
+        return self._order("listen")
+
+    def close(self) -> Timing:
+        return self._order("close")
+
+    def gateway_cpu(self) -> float:
+        return sum(map(proc.cpu, self.gateways))
+
+    def gateway_memory(self) -> int:
+        return sum(map(proc.resident, self.gateways))
+
+
+class Stage(ExitStack):
+    """Leaving it stops everything that it started."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench")))
+        self.nodes = self.enter_context(Nodes(self.folder))
+
+    def node(self, config: str, name: str = "owner") -> Node:
+        """A node whose services have all passed their probes."""
+        node = self.nodes.start(name, config=config)
+        wait_for("the probes", lambda: all(s["health"] == "healthy" for s in node.json("list")))
+        return node
+
+    def http(self, node: Node, target: str) -> Client:
+        address = urlsplit(node.http_url).netloc
+        pids = [node.pid for node in self.nodes.started]
+        return self._client(["echo", "http", address, f"/mcp/{target}", node.token()], pids)
+
+    def slotmesh(self, server: Command) -> Client:
+        return self.http(self.node(service("svc", server)), "svc")
+
+    def slotmesh_mesh_http(self, server: Command) -> Client:
+        return self.http(self._guest(server), "owner/svc")
+
+    def slotmesh_mesh_stdio(self, server: Command) -> Client:
+        connect = self._guest(server).command("connect", "owner/svc")
+        return self._client(["echo", "stdio", *connect], [n.pid for n in self.nodes.started])
+
+    def _guest(self, server: Command) -> Node:
+        owner, guest = self.node(service("svc", server)), self.node("", "guest")
+        pair(owner, guest, "svc", invite=["--rate", "0"])
+        return guest
+
+    def mcp_proxy(self, server: Command) -> Client:
+        port, config = _free_port(), self.folder / "mcp-proxy.toml"
+        config.write_text(f"""
+            proxy = {{ name = "bench", listen = {{ host = "127.0.0.1", port = {port} }} }}
+            observability = {{ log_level = "warn" }}
+            [[backends]]
+            name = "svc"
+            transport = "stdio"
+            command = {json.dumps(server[0])}
+            args = {json.dumps(server[1:])}
+        """)
+        pid = self._serve([str(tools.peer("mcp-proxy")), "--config", str(config)], port)
+        return self._client(["svc/echo", "http", f"127.0.0.1:{port}", "/"], [pid])
+
+    def supergateway(self, server: Command) -> Client:
+        port = _free_port()
+        command = [str(tools.peer("supergateway")), "--stdio", f"exec {shlex.join(server)}"]
+        command += ["--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"]
+        pid = self._serve([*command, "--port", str(port)], port)
+        return self._client(["echo", "http", f"127.0.0.1:{port}", "/mcp"], [pid])
+
+    def mcpmesh(self, server: Command) -> Client:
+        owner, owner_pid = self._mcpmesh_daemon("mcpmesh-owner")
+        guest, guest_pid = self._mcpmesh_daemon("mcpmesh-guest")
+        run([*owner, "serve", "svc", "--", *server])
+        invite = json.loads(run([*owner, "--json", "invite", "svc"]).stdout)["invite_line"]
+        run([*guest, "pair", invite, "--as", "owner"])
+        connect = [*guest, "connect", "owner/svc"]
+        return self._client(["echo", "stdio", *connect], [owner_pid, guest_pid])
+
+    def _mcpmesh_daemon(self, name: str) -> tuple[Command, int]:
+        home = self.folder / name
+        (home / "config").mkdir(parents=True)
+        (home / "config/config.toml").write_text(
+            f'[identity]\nnickname = "{name}"\n[network]\nrelay_mode = "disabled"\n'
+            "[limits]\nrate_limit_per_min = 1_000_000_000\n"
+        )
+        command = [str(tools.peer("mcpmesh")), "--profile", str(home)]
+        daemon = self._start([*command, "internal", "daemon"], {"MCPMESH_HOME": str(home)})
+        wait_for(f"{name} to serve", lambda: _alive(daemon) and any(home.rglob("*.sock")))
+        return command, daemon.pid
+
+    def _start(self, command: Command, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        # Its stdin stays open, because supergateway exits when that ends.
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=2, env={**os.environ, **env}
+        )
+        self.callback(stop, process, grace=5)
+        return process
+
+    def _serve(self, command: Command, port: int) -> int:
+        process = self._start(command, {})
+        wait_for(f"{command[0]} to listen", lambda: _alive(process) and _listens(port))
+        return process.pid
+
+    def _client(self, arguments: Command, gateways: Sequence[int]) -> Client:
+        client = Client(arguments, gateways)
+        self.callback(stop, client.process)
+        return client
+
+
+def _alive(process: subprocess.Popen[bytes]) -> bool:
+    if process.poll() is not None:
+        raise RuntimeError(f"{process.args!r} exited with {process.returncode}")
+    return True
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
