@@ -17,7 +17,7 @@ use serde_json::Value;
 
 pub use self::{
     audit::Change,
-    logs::{LogGuard, init_logs},
+    logs::init_logs,
     recorder::{Call, Outcome, Recorder},
 };
 use self::{

@@ -156,8 +156,7 @@ impl Page {
     }
 
     fn refuse(&self, refusal: &Refusal, caller: Option<&Caller>) -> Response<Bytes> {
-        let who = caller.map_or("stranger".into(), Caller::to_string);
-        self.router.telemetry.refused(&who, None, refusal);
+        self.router.telemetry.refused(caller.unwrap_or(&Caller::Anonymous), None, refusal);
         let mut response = respond(JSON, refusal.reply(None).into_bytes());
         if refusal.kind == RefusalKind::Unauthenticated {
             return unauthorized(response);

@@ -46,7 +46,7 @@ impl Journal {
 
     /// The numbers of its files, oldest first.
     pub fn numbers(self, directory: &Path) -> io::Result<Vec<u64>> {
-        let number = |name: &str| {
+        let number = |name: &str| -> Option<u64> {
             name.strip_prefix(self.name())?.strip_prefix('-')?.strip_suffix(".jsonl")?.parse().ok()
         };
         let mut numbers = Vec::new();
