@@ -16,3 +16,8 @@ mod soak;
 mod starting;
 mod streams;
 mod trees;
+mod audit;
+mod logging;
+mod metrics;
+mod page;
+mod traces;
