@@ -27,7 +27,9 @@ for line in sys.stdin:
 @pytest.fixture(scope="module")
 def browser():
     command = ["node", E2E / "page/browse.ts", tool("chromium")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as node:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as node:
 
         def order(**words):
             print(json.dumps(words), file=node.stdin, flush=True)

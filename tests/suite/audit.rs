@@ -74,7 +74,7 @@ async fn filters_select_records_and_a_tools_name_stays_short_plain_text() {
     session.call("whoami", json!({})).await;
     session.try_call(&format!("evil\n\u{1b}[2J{}", "x".repeat(100_000)), json!({})).await;
     node.session("fx").await.call("echo", json!({ "text": "" })).await;
-    node.open("missing").await.err().expect("a refusal");
+    node.open("missing").await.expect_err("a refusal");
 
     let tools = async |filters: &[&str]| {
         column(&records(&node, &[&["--event", "call"], filters].concat()).await, "tool").join(" ")

@@ -37,7 +37,7 @@ impl Metrics {
 async fn the_metrics_follow_sessions_calls_and_exits() {
     let node = TestNode::start(&service("fx", &[], "slots = 2\nwarm = 0")).await;
     let (first, second) = (node.session("fx").await, node.session("fx").await);
-    node.client("late").await.open("fx").await.err().expect("a full pool").assert_status(503);
+    node.client("late").await.open("fx").await.expect_err("a full pool").assert_status(503);
     first.call("helper", json!({ "kind": "child" })).await;
     first.try_call("fail", json!({})).await;
 
@@ -67,7 +67,7 @@ async fn only_a_service_that_exists_is_a_label() {
     let (owner, guest) = tokio::join!(TestNode::start(""), TestNode::start(""));
     pair(&owner, &guest, &[]).await;
     for target in ["ghost", "owner/ghost", "ghost/fx"] {
-        guest.open(target).await.err().expect("a refusal");
+        guest.open(target).await.expect_err("a refusal");
     }
     owner.cli_error(&["add", "ghost", "--", "/bin/false"]).await;
     owner.cli(&["add", "brief", "--", &slotmesh_tests::fixture()]).await;
