@@ -14,6 +14,7 @@ const MIGRATIONS: &[&str] = &["
     CREATE TABLE partners (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
     CREATE TABLE invites  (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
     CREATE TABLE clients  (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+    CREATE TABLE farewells (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 "];
 
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +23,7 @@ pub enum Table {
     Partners,
     Invites,
     Clients,
+    Farewells,
 }
 
 impl Table {
@@ -31,6 +33,7 @@ impl Table {
             Self::Partners => "partners",
             Self::Invites => "invites",
             Self::Clients => "clients",
+            Self::Farewells => "farewells",
         }
     }
 }

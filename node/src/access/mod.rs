@@ -1,6 +1,7 @@
 //! Who may reach what. [`Access::authorize`] is the one check that every way in passes.
 
 mod clients;
+mod farewells;
 mod invites;
 mod partners;
 mod permit;
@@ -149,6 +150,7 @@ impl Access {
             let old = this.state();
             let mut new = State::clone(&old);
             let outcome = edit(&mut new)?;
+            new.retract_farewells();
             this.store.commit(|db| also(db).and_then(|()| new.save(&old, db)))?;
             if new != *old {
                 new.index();

@@ -41,13 +41,7 @@ impl Access {
 
     /// Forgets a partner, and returns what it was. Its sessions end.
     pub async fn unpair(self: &Arc<Self>, name: Name) -> Result<Partner, ChangeError> {
-        self.change(move |state| {
-            let partner = state.stored_partner(&name)?.clone();
-            state.partners.remove(&name);
-            state.invites.remove(&name);
-            Ok(partner)
-        })
-        .await
+        self.change(move |state| state.unpair(&name)).await
     }
 
     pub async fn grant(
@@ -103,6 +97,13 @@ impl State {
             ))),
             _ => Ok(()),
         }
+    }
+
+    pub(super) fn unpair(&mut self, name: &Name) -> Result<Partner, ChangeError> {
+        let partner = self.stored_partner(name)?.clone();
+        self.partners.remove(name);
+        self.invites.remove(name);
+        Ok(partner)
     }
 
     fn stored_partner(&mut self, name: &Name) -> Result<&mut Partner, ChangeError> {

@@ -9,7 +9,7 @@ use libp2p::PeerId;
 use serde::Serialize;
 use wildmatch::WildMatch;
 
-use super::{Caller, Invite};
+use super::{Caller, Invite, farewells::Farewell};
 use crate::{
     config::{Client, Config, Origin, Partner, Scope},
     name::{Name, Target, differences},
@@ -25,6 +25,8 @@ pub struct State {
     /// By the name of the partner that each would pair.
     pub invites: BTreeMap<Name, Invite>,
     pub clients: BTreeMap<Name, Client>,
+    /// By peer id.
+    pub(super) farewells: BTreeMap<Name, Farewell>,
     by_peer: HashMap<PeerId, Name>,
     /// By hash, so that the time a look-up takes says nothing about any token.
     by_token: HashMap<[u8; 32], Name>,
@@ -91,6 +93,7 @@ impl State {
             partners: store.load(Table::Partners)?,
             invites: store.load(Table::Invites)?,
             clients: store.load(Table::Clients)?,
+            farewells: store.load(Table::Farewells)?,
             ..Self::default()
         };
         state.index();
@@ -144,6 +147,7 @@ impl State {
     pub(super) fn save(&self, old: &Self, db: &Writer) -> Result<(), StoreError> {
         save(db, Table::Partners, &old.partners, &self.partners, |p| p.origin == Origin::Api)?;
         save(db, Table::Clients, &old.clients, &self.clients, |c| c.origin == Origin::Api)?;
+        save(db, Table::Farewells, &old.farewells, &self.farewells, |_| true)?;
         save(db, Table::Invites, &old.invites, &self.invites, |_| true)
     }
 

@@ -115,7 +115,7 @@ pub async fn id(node: &mut Client) -> Result<()> {
 }
 
 pub fn id_of_key(file: &Path) -> Result<()> {
-    out!("{}", mesh::load_key(file)?.public().to_peer_id());
+    out!("{}", mesh::identity::load_or_create(file)?.public().to_peer_id());
     Ok(())
 }
 

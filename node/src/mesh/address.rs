@@ -1,0 +1,107 @@
+//! The addresses that nodes give each other: which are acceptable, and what each one means.
+
+use std::net::IpAddr;
+
+use libp2p::{Multiaddr, PeerId, multiaddr::Protocol};
+
+/// How many addresses one node may have.
+pub const MAX_ADDRESSES: usize = 24;
+const MAX_BYTES: usize = 320;
+
+/// The ways to reach a node, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Route {
+    Quic,
+    Tcp,
+    Relayed,
+}
+
+impl Route {
+    /// `None` unless it is a host with a QUIC or TCP port, perhaps as the address of a relay.
+    pub fn of(address: &Multiaddr) -> Option<Self> {
+        use Protocol::{Dns, Dns4, Dns6, Ip4, Ip6, P2p, P2pCircuit, QuicV1, Tcp, Udp};
+        let parts: Vec<_> = address.iter().collect();
+        let (host, rest) = parts.split_first()?;
+        let in_name = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        match host {
+            Ip4(_) | Ip6(_) => {}
+            Dns(name) | Dns4(name) | Dns6(name)
+                if !name.is_empty() && name.bytes().all(in_name) => {}
+            _ => return None,
+        }
+        match rest {
+            [Udp(_), QuicV1] => Some(Self::Quic),
+            [Tcp(_)] => Some(Self::Tcp),
+            [Udp(_), QuicV1, P2p(_), P2pCircuit] | [Tcp(_), P2p(_), P2pCircuit] => {
+                Some(Self::Relayed)
+            }
+            _ => None,
+        }
+    }
+}
+
+pub fn encode(addresses: &[Multiaddr]) -> Vec<bytes::Bytes> {
+    addresses.iter().map(|address| address.to_vec().into()).collect()
+}
+
+/// Keeps what can be dialled, of the addresses that another node sent.
+pub fn decode(addresses: &[bytes::Bytes]) -> Vec<Multiaddr> {
+    let short = addresses.iter().filter(|bytes| bytes.len() <= MAX_BYTES);
+    let parsed = short.filter_map(|bytes| Multiaddr::try_from(bytes.to_vec()).ok());
+    parsed.filter(|address| Route::of(address).is_some()).take(MAX_ADDRESSES).collect()
+}
+
+/// The address of a node that holds a reservation on `relay`.
+pub fn through(relay: PeerId, address: &Multiaddr) -> Multiaddr {
+    address.clone().with(Protocol::P2p(relay)).with(Protocol::P2pCircuit)
+}
+
+/// The relay that an address goes through.
+pub fn relay_of(address: &Multiaddr) -> Option<PeerId> {
+    address.iter().zip(address.iter().skip(1)).find_map(|pair| match pair {
+        (Protocol::P2p(relay), Protocol::P2pCircuit) => Some(relay),
+        _ => None,
+    })
+}
+
+/// The host and port alone. Those of a relayed address are the relay's.
+pub fn socket_of(address: &Multiaddr) -> Multiaddr {
+    address
+        .iter()
+        .take_while(|part| !matches!(part, Protocol::P2p(_) | Protocol::P2pCircuit))
+        .collect()
+}
+
+pub fn ip_of(address: &Multiaddr) -> Option<IpAddr> {
+    match address.iter().next()? {
+        Protocol::Ip4(ip) => Some(ip.into()),
+        Protocol::Ip6(ip) => Some(ip.into()),
+        _ => None,
+    }
+}
+
+pub fn is_loopback(address: &Multiaddr) -> bool {
+    ip_of(address).is_some_and(|ip| ip.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_addresses_that_can_be_dialled_are_kept() {
+        let relay = PeerId::random();
+        let good = [
+            "/ip6/2001:db8::1/udp/7447/quic-v1".to_owned(),
+            "/dns4/mesh.example/tcp/7447".to_owned(),
+            format!("/ip4/192.0.2.1/tcp/1/p2p/{relay}/p2p-circuit"),
+        ];
+        let bad = ["/unix/socket", "/ip4/192.0.2.1/udp/1", "/dns/\u{1b}[2J/tcp/1", "/p2p-circuit"];
+        let all = bad.into_iter().chain(good.iter().map(String::as_str));
+        let all: Vec<Multiaddr> = all.map(|address| address.parse().unwrap()).collect();
+        let kept = decode(&encode(&all));
+        assert_eq!(kept.iter().map(ToString::to_string).collect::<Vec<_>>(), good);
+        assert_eq!(relay_of(&kept[2]), Some(relay));
+        assert_eq!(decode(&encode(&vec![kept[0].clone(); 100])).len(), MAX_ADDRESSES);
+    }
+}

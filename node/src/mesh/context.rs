@@ -1,0 +1,61 @@
+//! What the parts of the mesh share.
+
+use std::sync::Arc;
+
+use libp2p::{Multiaddr, PeerId};
+use parking_lot::Mutex;
+use tokio::time::{Duration, Instant};
+use tokio_util::task::TaskTracker;
+
+use super::{
+    address::{self, MAX_ADDRESSES, Route},
+    net::Network,
+    remote::Remotes,
+};
+use crate::{access::Access, service::Registry, session::Refusal, telemetry::Telemetry};
+
+/// Refusals of unpaired peers are recorded at this pace, after a burst, so that they cannot push
+/// everything else out of the audit log.
+const STRANGER_PACE: Duration = Duration::from_secs(1);
+const STRANGER_BURST: u32 = 60;
+
+pub struct Context {
+    pub id: PeerId,
+    pub access: Arc<Access>,
+    pub registry: Arc<Registry>,
+    pub telemetry: Arc<Telemetry>,
+    pub network: Network,
+    pub remotes: Arc<Remotes>,
+    /// Sessions in both directions, for a shutdown to wait on.
+    pub sessions: TaskTracker,
+    pub max_message_size: usize,
+    /// When a whole burst of strangers' refusals could be recorded again.
+    pub strangers_rested: Mutex<Instant>,
+}
+
+impl Context {
+    /// Where partners can dial this node. A relay's address stays while its reservation is being
+    /// restored, so that partners do not forget it.
+    pub fn addresses(&self) -> Vec<Multiaddr> {
+        let state = self.access.state();
+        let relays = state.partners.values().filter(|p| p.use_relay).flat_map(|p| &p.peers);
+        let relayed = relays.flat_map(|relay| {
+            let direct = relay.addresses.iter().filter(|a| Route::of(a) != Some(Route::Relayed));
+            direct.map(|address| address::through(relay.id, address))
+        });
+        let relayed: Vec<_> = relayed.take(MAX_ADDRESSES / 2).collect();
+        let mut addresses = self.network.addresses().borrow().clone();
+        addresses.truncate(MAX_ADDRESSES - relayed.len());
+        addresses.extend(relayed);
+        addresses
+    }
+
+    /// Records that an unpaired peer was refused.
+    pub fn refused_stranger(&self, peer: PeerId, refusal: &Refusal) {
+        let (mut rested, now) = (self.strangers_rested.lock(), Instant::now());
+        if *rested < now + STRANGER_PACE * STRANGER_BURST {
+            *rested = now.max(*rested) + STRANGER_PACE;
+            self.telemetry.refused(&format_args!("peer:{peer}"), None, refusal);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Serves the streams that other nodes open.
+
+use std::{sync::Arc, time::SystemTime};
+
+use slotmesh_proto::v1::{
+    MeshRequest,
+    mesh_answer::Accept,
+    mesh_request::{Kind, Open},
+    mesh_update::Node,
+};
+use tokio::time::{Duration, sleep, timeout};
+
+use super::{
+    address,
+    catalogue::Told,
+    context::Context,
+    link::{Channel, MAX_GREETING, MAX_SESSIONS, too_many_sessions},
+    pairing,
+    pump::{self, Counterpart},
+    remote::Remote,
+    wire::WireError,
+};
+use crate::{
+    access::Caller,
+    name::{Name, Target},
+    session::{Era, Refusal, RefusalKind},
+};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// A partner needs one, and for a moment two.
+const MAX_WATCHERS: usize = 4;
+
+pub async fn serve(context: Arc<Context>, remote: Arc<Remote>, mut channel: Channel) {
+    let closed = channel.link.closed.clone();
+    let request = timeout(REQUEST_TIMEOUT, channel.reader.read::<MeshRequest>(MAX_GREETING));
+    let Some(Ok(Ok(request))) = closed.run_until_cancelled(request).await else { return };
+    let served = match request.kind {
+        Some(Kind::Open(open)) => session(&context, &remote, &mut channel, open).await,
+        Some(Kind::Watch(_)) => watch(&context, &remote, &mut channel).await,
+        Some(Kind::Join(join)) => pairing::admit(&context, &remote, &mut channel, join).await,
+        Some(Kind::Farewell(_)) => pairing::part(&context, &remote, &mut channel).await,
+        None => Err(RefusalKind::Failed.because("the request is of a newer version")),
+    };
+    if let Err(refusal) = served {
+        closed.run_until_cancelled(channel.refuse(&refusal)).await;
+    }
+}
+
+/// The partner that sent a request.
+async fn identify(context: &Context, remote: &Remote) -> Result<Name, Refusal> {
+    if let Some(name) = remote.name() {
+        return Ok(name);
+    }
+    // An inviter asks as soon as it has stored a pairing, which is before the joiner has.
+    let _settled = remote.pairing.lock().await;
+    remote.name().ok_or_else(|| {
+        let refusal = RefusalKind::Unauthenticated.because("this node is not paired with yours");
+        context.refused_stranger(remote.id, &refusal);
+        refusal
+    })
+}
+
+async fn session(
+    context: &Context,
+    remote: &Remote,
+    channel: &mut Channel,
+    open: Open,
+) -> Result<(), Refusal> {
+    let name = identify(context, remote).await?;
+    let caller = Caller::Partner(name.clone());
+    let service = match open.service.parse::<Name>() {
+        Ok(_) if channel.link.inbound.count() > MAX_SESSIONS => Err(too_many_sessions()),
+        Ok(service) => Ok(service),
+        Err(bad) => Err(RefusalKind::Unknown.because(bad.to_string())),
+    };
+    let service =
+        service.inspect_err(|refusal| context.telemetry.refused(&caller, None, refusal))?;
+    let permit = context.access.authorize(caller, Target::local(service.clone()))?;
+
+    let _tracked = context.sessions.token();
+    let era = if open.sessionless { Era::Sessionless } else { Era::Any };
+    let opening = channel.link.closed.run_until_cancelled(context.registry.open(permit, era));
+    let Some(session) = opening.await.transpose()? else { return Ok(()) };
+
+    let idle_timeout = context.registry.get(&service).map(|view| view.spec.idle_timeout.get());
+    let idle_timeout_ms =
+        idle_timeout.unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX);
+    if channel.accept(Accept { idle_timeout_ms, ..Accept::default() }).await.is_ok() {
+        let max_message_size = context.max_message_size;
+        pump::serve(session, channel, Counterpart { remote, name: &name, max_message_size }).await;
+    }
+    Ok(())
+}
+
+async fn watch(context: &Context, remote: &Remote, channel: &mut Channel) -> Result<(), Refusal> {
+    let name = identify(context, remote).await?;
+    let link = channel.link.clone();
+    if link.watchers.count() >= MAX_WATCHERS {
+        return Err(RefusalKind::OverQuota.because("the catalogue is already being watched"));
+    }
+    let _watching = link.watchers.mark();
+    channel.set_movable();
+    tokio::select! {
+        biased;
+        () = remote.unpaired(&name) => {}
+        () = link.closed.cancelled() => {}
+        _ = keep_told(context, &name, channel) => {}
+    }
+    Ok(())
+}
+
+/// Sends a partner its catalogue, and then each change to it.
+async fn keep_told(context: &Context, name: &Name, channel: &mut Channel) -> Result<(), WireError> {
+    channel.accept(Accept::default()).await?;
+    let (mut access, mut services) = (context.access.watch(), context.registry.watch());
+    let mut addresses = context.network.addresses().clone();
+    let (caller, mut told) = (Caller::Partner(name.clone()), Told::default());
+    loop {
+        let state = access.borrow_and_update().clone();
+        // Read before the scopes, so that a grant that runs out between the two is not missed.
+        let expiry = state.next_expiry(name);
+        let granted = context.registry.list().into_iter().filter_map(|view| {
+            let scope = state.scope(&caller, &Target::local(view.name.clone())).ok()?;
+            Some((view, scope))
+        });
+        let node = Node {
+            addresses: address::encode(&context.addresses()),
+            relay: state.partners.get(name).is_some_and(|partner| partner.relay),
+            draining: context.registry.is_draining(),
+        };
+        for update in told.catch_up(&granted.collect::<Vec<_>>(), node) {
+            channel.writer.push(&update);
+        }
+        channel.writer.flush().await?;
+
+        let lasts = expiry.map(|at| at.duration_since(SystemTime::now()).unwrap_or_default());
+        tokio::select! {
+            Ok(()) = access.changed() => {}
+            Ok(()) = services.changed() => {}
+            Ok(()) = addresses.changed() => {}
+            () = sleep(lasts.unwrap_or_default()), if lasts.is_some() => {}
+            () = channel.reader.closed() => return Ok(()),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! One connection to another node, and the streams on it.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::{
+    AsyncReadExt,
+    io::{ReadHalf, WriteHalf},
+};
+use libp2p::{Multiaddr, Stream, swarm::ConnectionId};
+use parking_lot::Mutex;
+use slotmesh_proto::v1::{MeshAnswer, MeshRequest, mesh_answer, mesh_request};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    address::Route,
+    outcome,
+    tally::{Mark, Tally},
+    wire::{Reader, WireError, Writer},
+};
+use crate::session::{Refusal, RefusalKind};
+
+/// Sessions in each direction on one link. The transports allow more, since yamux ends a whole
+/// connection that passes its limit.
+pub const MAX_SESSIONS: usize = 1200;
+/// The size of a request or an answer.
+pub const MAX_GREETING: usize = 16 * 1024;
+
+/// Where the connection's handler puts a new outbound stream.
+pub type StreamOrder = oneshot::Sender<Result<Stream, String>>;
+
+pub struct Link {
+    pub id: ConnectionId,
+    pub route: Route,
+    pub address: Multiaddr,
+    /// This node made the connection, so its operator or a partner named the peer.
+    pub dialled: bool,
+    pub since: Instant,
+    pub rtt: Mutex<Option<Duration>>,
+    /// Cancelled with the connection, which by itself does not wake every blocked read.
+    pub closed: CancellationToken,
+    /// Streams that closing the link would break, by who opened them.
+    pub inbound: Tally,
+    pub outbound: Tally,
+    pub watchers: Tally,
+    /// It was slow to give a stream, and nothing has come back on it since.
+    doubted: AtomicBool,
+    orders: mpsc::Sender<StreamOrder>,
+}
+
+impl Link {
+    pub fn new(
+        id: ConnectionId,
+        route: Route,
+        address: Multiaddr,
+        dialled: bool,
+    ) -> (Arc<Self>, mpsc::Receiver<StreamOrder>) {
+        let (orders, ordered) = mpsc::channel(64);
+        let (rtt, closed, inbound, outbound, watchers, doubted) = Default::default();
+        let since = Instant::now();
+        let link = Self {
+            id,
+            route,
+            address,
+            dialled,
+            since,
+            rtt,
+            closed,
+            inbound,
+            outbound,
+            watchers,
+            doubted,
+            orders,
+        };
+        (Arc::new(link), ordered)
+    }
+
+    pub fn is_doubted(&self) -> bool {
+        self.doubted.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether that is news.
+    pub fn set_doubted(&self, doubted: bool) -> bool {
+        self.doubted.swap(doubted, Ordering::Relaxed) != doubted
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.inbound.count() + self.outbound.count() == 0
+    }
+
+    /// A new stream. It takes a round trip, so it also shows that the other node is alive.
+    pub async fn open(self: Arc<Self>, stall_timeout: Duration) -> Result<Channel, Refusal> {
+        if self.outbound.count() >= MAX_SESSIONS {
+            return Err(too_many_sessions());
+        }
+        let mark = self.outbound.mark();
+        let (order, stream) = oneshot::channel();
+        // A closed link drops the order, which the next line reports.
+        let _ = self.orders.send(order).await;
+        let stream = stream.await.unwrap_or_else(|_| Err("the connection was lost".into()));
+        let stream = stream.map_err(|cause| RefusalKind::Unreachable.because(cause))?;
+        Ok(Channel::new(stream, self, mark, stall_timeout))
+    }
+}
+
+pub fn too_many_sessions() -> Refusal {
+    RefusalKind::Full.because(format!(
+        "two nodes can have {MAX_SESSIONS} sessions between them: close one, or try again later"
+    ))
+}
+
+/// A stream of protobuf messages.
+pub struct Channel {
+    pub reader: Reader<ReadHalf<Stream>>,
+    pub writer: Writer<WriteHalf<Stream>>,
+    pub link: Arc<Link>,
+    mark: Option<Mark>,
+}
+
+pub type Answer = Result<mesh_answer::Accept, Refusal>;
+
+impl Channel {
+    pub fn new(stream: Stream, link: Arc<Link>, mark: Mark, stall_timeout: Duration) -> Self {
+        let (read, write) = stream.split();
+        let (reader, writer) = (Reader::new(read), Writer::new(write, stall_timeout));
+        Self { reader, writer, link, mark: Some(mark) }
+    }
+
+    /// Lets the link count as idle, for a stream that can start again on another.
+    pub fn set_movable(&mut self) {
+        self.mark = None;
+    }
+
+    /// Sends the stream's request and waits for the answer.
+    pub async fn ask(&mut self, request: mesh_request::Kind) -> Result<Answer, WireError> {
+        let exchange = async {
+            self.writer.send(&MeshRequest { kind: Some(request) }).await?;
+            self.reader.read::<MeshAnswer>(MAX_GREETING).await
+        };
+        let answer = self.link.closed.run_until_cancelled(exchange).await;
+        Ok(match answer.ok_or(WireError::Closed)??.kind {
+            Some(mesh_answer::Kind::Accept(accept)) => Ok(accept),
+            Some(mesh_answer::Kind::Refusal(refusal)) => Err(outcome::decode_refusal(&refusal)),
+            None => Err(RefusalKind::Failed.because("its answer is of a newer version")),
+        })
+    }
+
+    pub async fn accept(&mut self, accept: mesh_answer::Accept) -> Result<(), WireError> {
+        self.writer.send(&MeshAnswer { kind: Some(mesh_answer::Kind::Accept(accept)) }).await
+    }
+
+    pub async fn refuse(&mut self, refusal: &Refusal) {
+        let refusal = mesh_answer::Kind::Refusal(outcome::encode_refusal(refusal));
+        self.writer.push(&MeshAnswer { kind: Some(refusal) });
+        self.writer.close().await;
+    }
+}

@@ -1,0 +1,166 @@
+//! The mesh: pairing, the catalogue, and sessions to and from partners. `docs/mesh.md` describes it.
+//!
+//! `net` owns the libp2p swarm, and turns its connections into `Link`s on `Remote`s. Everything
+//! else is ordinary async code over those: a `keeper` for each partner's node, and a task for each
+//! stream, which never passes through the swarm's task.
+
+mod address;
+mod catalogue;
+mod context;
+pub mod identity;
+mod inbound;
+mod keeper;
+mod link;
+mod net;
+mod outbound;
+mod outcome;
+mod pairing;
+mod pump;
+mod remote;
+mod tally;
+mod ticket;
+mod view;
+mod wire;
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use libp2p::{Multiaddr, PeerId, multiaddr::Protocol};
+use tokio::time::{Instant, timeout};
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+use self::{context::Context, net::Network, remote::Remotes};
+pub use self::{
+    pairing::JoinError,
+    view::{NodeView, PartnerView},
+};
+use crate::{
+    access::{Access, Permit},
+    config::{Config, Partner},
+    name::{Name, Target},
+    service::{Listing, Registry},
+    session::{Era, Refusal, RefusalKind, Session},
+    store::{self, ChangeError},
+    telemetry::Telemetry,
+};
+
+/// How long a revocation or a shutdown waits for connected partners to hear of it.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Mesh {
+    context: Arc<Context>,
+    keepers: Arc<AbortOnDropHandle<()>>,
+    _swarm: Arc<AbortOnDropHandle<()>>,
+}
+
+impl Mesh {
+    /// Returns once the node is listening.
+    pub async fn start(
+        home: &Path,
+        config: &Config,
+        access: Arc<Access>,
+        registry: Arc<Registry>,
+        telemetry: Arc<Telemetry>,
+    ) -> anyhow::Result<Self> {
+        let key_file = config.mesh.key_file.clone().unwrap_or_else(|| home.join(identity::FILE));
+        let key = store::blocking(move || identity::load_or_create(&key_file)).await?;
+        let remotes = Remotes::new(access.watch(), config.node.stall_timeout.get());
+        let (network, unstarted) = Network::new(remotes.clone());
+        let context = Arc::new(Context {
+            id: key.public().to_peer_id(),
+            access,
+            registry,
+            telemetry,
+            network,
+            remotes,
+            sessions: TaskTracker::new(),
+            max_message_size: config.node.max_message_size.bytes(),
+            strangers_rested: Instant::now().into(),
+        });
+
+        let serving = context.clone();
+        let serve = Arc::new(move |remote, channel| {
+            // It ends with its link at the latest.
+            tokio::spawn(inbound::serve(serving.clone(), remote, channel));
+        });
+        let swarm = unstarted.listen(&key, config, context.access.watch(), serve).await?;
+        let own = |task| Arc::new(AbortOnDropHandle::new(task));
+        Ok(Self {
+            _swarm: own(tokio::spawn(swarm.run())),
+            keepers: own(tokio::spawn(keeper::run(context.clone()))),
+            context,
+        })
+    }
+
+    pub fn peer_id(&self) -> PeerId {
+        self.context.id
+    }
+
+    /// What partners are told to dial, each ending in the peer id.
+    pub fn addresses(&self) -> Vec<Multiaddr> {
+        let addresses = self.context.addresses().into_iter();
+        addresses.map(|address| address.with(Protocol::P2p(self.context.id))).collect()
+    }
+
+    /// Opens a session on a partner, and returns it with the idle timeout of its service.
+    pub async fn open(&self, permit: &Permit, era: Era) -> Result<(Session, Duration), Refusal> {
+        let target @ Target { partner, service } = permit.target();
+        let local = || RefusalKind::Unknown.because(format!("`{target}` is not on a partner"));
+        outbound::open(&self.context, partner.as_ref().ok_or_else(local)?, service, era).await
+    }
+
+    /// Every service that a partner shares with this node.
+    pub fn catalogue(&self) -> Vec<Listing> {
+        let state = self.context.access.state();
+        let partners = state.partners.iter();
+        partners.flat_map(|(name, p)| view::listings(&self.context, name, p, None)).collect()
+    }
+
+    pub fn listing(&self, target: &Target) -> Option<Listing> {
+        let state = self.context.access.state();
+        let (name, partner) = state.partners.get_key_value(target.partner.as_ref()?)?;
+        view::listings(&self.context, name, partner, Some(&target.service)).pop()
+    }
+
+    pub fn partners(&self) -> Vec<PartnerView> {
+        let state = self.context.access.state();
+        state.partners.iter().map(|(name, p)| view::partner(&self.context, name, p)).collect()
+    }
+
+    /// Returns the ticket.
+    pub async fn invite(
+        &self,
+        name: Name,
+        terms: Partner,
+        valid_for: Duration,
+    ) -> Result<String, ChangeError> {
+        Ok(pairing::invite(&self.context, name, terms, valid_for).await?.to_string())
+    }
+
+    /// Once this returns, the partner's services work and any relay reservation is in place.
+    pub async fn join(&self, ticket: &str, name: Name) -> Result<PartnerView, JoinError> {
+        pairing::join(&self.context, ticket, &name).await?;
+        let state = self.context.access.state();
+        let revoked = || JoinError::Refused(format!("`{name}` ended the pairing at once"));
+        Ok(view::partner(&self.context, &name, state.partners.get(&name).ok_or_else(revoked)?))
+    }
+
+    /// Unpairs both ways. A partner that is offline is told when it is next connected.
+    pub async fn revoke(&self, name: Name) -> Result<(), ChangeError> {
+        let Context { access, remotes, .. } = &*self.context;
+        let mut peers = access.revoke(name).await?.peers;
+        peers.retain(|peer| remotes.get(peer.id).presence().responsive().is_some());
+        let mut state = access.watch();
+        let told = state.wait_for(|state| peers.iter().all(|p| state.farewell(&p.id).is_none()));
+        let _ = timeout(LAST_WORDS, told).await;
+        Ok(())
+    }
+
+    /// Call this after the drain. It lets the last frames arrive, then closes every connection.
+    pub async fn shutdown(&self) {
+        self.context.sessions.close();
+        let _ = timeout(LAST_WORDS, self.context.sessions.wait()).await;
+        self.keepers.abort();
+        self.context.network.stop().await;
+    }
+}

@@ -1,0 +1,137 @@
+//! Dials a node: QUIC first, then TCP, then its relays, each with a head start on the next.
+
+use std::{collections::BTreeMap, error::Error, net::IpAddr, time::Duration};
+
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join_all},
+    stream::FuturesUnordered,
+};
+use libp2p::{Multiaddr, PeerId, multiaddr::Protocol, swarm::DialError};
+use tokio::time::{sleep, timeout};
+
+use super::{Network, driver::Command};
+use crate::{
+    config::Peer,
+    mesh::address::{self, Route},
+};
+
+const HEAD_START: Duration = Duration::from_millis(300);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_IPS_OF_A_NAME: usize = 8;
+
+/// An error says why, for a person.
+type Attempt<'a> = BoxFuture<'a, Result<(), String>>;
+
+impl Network {
+    /// Makes a new connection, whether or not there is one.
+    pub async fn dial(&self, peer: &Peer) -> Result<(), String> {
+        let mut relays = BTreeMap::<PeerId, Vec<Multiaddr>>::new();
+        for address in &peer.addresses {
+            if let Some(relay) = address::relay_of(address) {
+                relays.entry(relay).or_default().push(address::socket_of(address));
+            }
+        }
+        let mut attempts = self.direct_attempts(peer.id, &peer.addresses);
+        for (relay, addresses) in &relays {
+            attempts.push(self.dial_through(*relay, addresses, peer.id).boxed());
+        }
+        staggered(attempts).await
+    }
+
+    fn direct_attempts<'a>(&'a self, peer: PeerId, addresses: &'a [Multiaddr]) -> Vec<Attempt<'a>> {
+        let attempt = |route| {
+            let own: Vec<_> = addresses.iter().filter(|at| Route::of(at) == Some(route)).collect();
+            (!own.is_empty()).then(|| self.dial_any(peer, own).boxed())
+        };
+        [Route::Quic, Route::Tcp].into_iter().filter_map(attempt).collect()
+    }
+
+    /// Connects to the relay first, since libp2p would try only one of its addresses.
+    async fn dial_through(
+        &self,
+        relay: PeerId,
+        at: &[Multiaddr],
+        peer: PeerId,
+    ) -> Result<(), String> {
+        let remote = self.remotes.get(relay);
+        let _needed = remote.circuits.mark();
+        let direct =
+            || remote.presence().links.into_iter().find(|link| link.route != Route::Relayed);
+        if direct().is_none() {
+            let dialling = staggered(self.direct_attempts(relay, at));
+            dialling.await.map_err(|cause| format!("its relay is unreachable: {cause}"))?;
+        }
+        let link = direct().ok_or("its relay hung up")?;
+        let addresses = vec![address::through(relay, &link.address)];
+        self.ask(|done| Command::Dial { peer, addresses, done }).await?
+    }
+
+    async fn dial_any(&self, peer: PeerId, addresses: Vec<&Multiaddr>) -> Result<(), String> {
+        let resolved = join_all(addresses.into_iter().map(resolve)).await;
+        let addresses: Vec<_> = resolved.iter().flatten().flatten().cloned().collect();
+        match resolved.into_iter().find_map(Result::err) {
+            Some(cause) if addresses.is_empty() => Err(cause),
+            _ => self.ask(|done| Command::Dial { peer, addresses, done }).await?,
+        }
+    }
+}
+
+/// Starts each attempt when the one before has failed or had its head start, until one succeeds.
+async fn staggered(attempts: Vec<Attempt<'_>>) -> Result<(), String> {
+    let (mut waiting, mut running) = (attempts.into_iter(), FuturesUnordered::new());
+    let mut causes = Vec::new();
+    loop {
+        running.extend(waiting.next());
+        tokio::select! {
+            finished = running.next() => match finished {
+                Some(Ok(())) => return Ok(()),
+                Some(Err(cause)) => causes.push(cause),
+                None if causes.is_empty() => return Err("it has no address that can be dialled".into()),
+                None => return Err(causes.join("; ")),
+            },
+            () = sleep(HEAD_START), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+/// Looks a name up at each dial, with the system's resolver, as every other program would.
+async fn resolve(address: &Multiaddr) -> Result<Vec<Multiaddr>, String> {
+    let (name, wanted): (_, fn(&IpAddr) -> bool) = match address.iter().next() {
+        Some(Protocol::Dns(name)) => (name, |_| true),
+        Some(Protocol::Dns4(name)) => (name, IpAddr::is_ipv4),
+        Some(Protocol::Dns6(name)) => (name, IpAddr::is_ipv6),
+        _ => return Ok(vec![address.clone()]),
+    };
+    let found = timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((&*name, 0))).await;
+    let found = found.map_err(|_| format!("looking up {name} timed out"))?;
+    let ips = found.map_err(|cause| format!("{name}: {cause}"))?.map(|socket| socket.ip());
+    let ips = ips.filter(wanted).take(MAX_IPS_OF_A_NAME);
+    let addresses: Vec<_> = ips.filter_map(|ip| address.replace(0, |_| Some(ip.into()))).collect();
+    if addresses.is_empty() { Err(format!("{name} has no such address")) } else { Ok(addresses) }
+}
+
+pub fn describe(error: &DialError) -> String {
+    match error {
+        DialError::Transport(failures) => {
+            let describe = |(address, error): &(Multiaddr, _)| {
+                let via = if address::relay_of(address).is_some() { "the relay at " } else { "" };
+                format!("{via}{}: {}", address::socket_of(address), root_cause(error))
+            };
+            failures.iter().take(3).map(describe).collect::<Vec<_>>().join("; ")
+        }
+        DialError::WrongPeerId { address, obtained } => {
+            format!("{}: another node is there ({obtained})", address::socket_of(address))
+        }
+        DialError::NoAddresses | DialError::LocalPeerId { .. } => {
+            "its address is this node's own".into()
+        }
+        other => root_cause(other),
+    }
+}
+
+/// libp2p wraps an error in layers that add nothing for a reader.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| (*error).source());
+    causes.map(ToString::to_string).filter(|text| !text.is_empty()).last().unwrap_or_default()
+}

@@ -1,0 +1,175 @@
+//! The behaviour that makes each connection a `Link`, and hands over its streams.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use libp2p::{
+    Multiaddr, PeerId, StreamProtocol,
+    core::{Endpoint, transport::PortUse, upgrade::ReadyUpgrade},
+    multiaddr::Protocol,
+    swarm::{
+        ConnectionDenied, ConnectionHandler, ConnectionHandlerEvent, ConnectionId, FromSwarm,
+        NetworkBehaviour, StreamUpgradeError, SubstreamProtocol, ToSwarm, handler::ConnectionEvent,
+    },
+};
+use tokio::sync::mpsc;
+
+use crate::mesh::{
+    address::{self, Route},
+    link::{Channel, Link, StreamOrder},
+    remote::{Remote, Remotes},
+    tally::Mark,
+};
+
+pub const PROTOCOL: StreamProtocol = StreamProtocol::new("/slotmesh/mesh/1");
+/// Two nodes need a few: both may dial, in several ways, and dead links linger after a restart.
+const MAX_LINKS: usize = 32;
+
+/// Takes an inbound stream at once, so that none waits in a queue or is dropped from one.
+pub type Serve = Arc<dyn Fn(Arc<Remote>, Channel) + Send + Sync>;
+
+pub struct Links {
+    pub remotes: Arc<Remotes>,
+    pub serve: Serve,
+    pub stopping: bool,
+}
+
+impl Links {
+    /// `address` is the peer's, or for a circuit the relay's followed by `/p2p-circuit`.
+    fn link(
+        &self,
+        id: ConnectionId,
+        peer: PeerId,
+        address: &Multiaddr,
+        dialled: bool,
+    ) -> Result<Handler, ConnectionDenied> {
+        let remote = self.remotes.get(peer);
+        if self.stopping || remote.presence().links.len() >= MAX_LINKS {
+            return Err(ConnectionDenied::new("the node takes no more connections with it"));
+        }
+        let has = |protocol| address.iter().any(|part| part == protocol);
+        let route = match (has(Protocol::P2pCircuit), has(Protocol::QuicV1)) {
+            (true, _) => Route::Relayed,
+            (false, true) => Route::Quic,
+            (false, false) => Route::Tcp,
+        };
+        let (socket, relay) = (address::socket_of(address), address::relay_of(address));
+        let shown = relay.map(|relay| address::through(relay, &socket)).unwrap_or(socket);
+        let (link, orders) = Link::new(id, route, shown, dialled);
+        remote.update(|now| now.links.push(link.clone()));
+        let _circuit = relay.map(|relay| self.remotes.get(relay).circuits.mark());
+        Ok(Handler { remote, link, orders, serve: self.serve.clone(), _circuit })
+    }
+}
+
+impl NetworkBehaviour for Links {
+    type ConnectionHandler = Handler;
+    type ToSwarm = Infallible;
+
+    fn handle_established_inbound_connection(
+        &mut self,
+        id: ConnectionId,
+        peer: PeerId,
+        local: &Multiaddr,
+        remote: &Multiaddr,
+    ) -> Result<Handler, ConnectionDenied> {
+        let relayed = local.iter().any(|part| part == Protocol::P2pCircuit);
+        self.link(id, peer, if relayed { local } else { remote }, false)
+    }
+
+    fn handle_established_outbound_connection(
+        &mut self,
+        id: ConnectionId,
+        peer: PeerId,
+        address: &Multiaddr,
+        _: Endpoint,
+        _: PortUse,
+    ) -> Result<Handler, ConnectionDenied> {
+        self.link(id, peer, address, true)
+    }
+
+    fn on_swarm_event(&mut self, _: FromSwarm) {}
+
+    fn on_connection_handler_event(&mut self, _: PeerId, _: ConnectionId, event: Infallible) {
+        match event {}
+    }
+
+    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Infallible, Infallible>> {
+        Poll::Pending
+    }
+}
+
+pub struct Handler {
+    remote: Arc<Remote>,
+    link: Arc<Link>,
+    orders: mpsc::Receiver<StreamOrder>,
+    serve: Serve,
+    /// Keeps the connection with the relay, which need not be a partner.
+    _circuit: Option<Mark>,
+}
+
+type Upgrade = ReadyUpgrade<StreamProtocol>;
+
+impl ConnectionHandler for Handler {
+    type FromBehaviour = Infallible;
+    type ToBehaviour = Infallible;
+    type InboundProtocol = Upgrade;
+    type OutboundProtocol = Upgrade;
+    type InboundOpenInfo = ();
+    type OutboundOpenInfo = StreamOrder;
+
+    fn listen_protocol(&self) -> SubstreamProtocol<Upgrade> {
+        SubstreamProtocol::new(ReadyUpgrade::new(PROTOCOL), ())
+    }
+
+    /// The guard decides how long a connection lasts.
+    fn connection_keep_alive(&self) -> bool {
+        true
+    }
+
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<ConnectionHandlerEvent<Upgrade, StreamOrder, Infallible>> {
+        let Poll::Ready(Some(order)) = self.orders.poll_recv(cx) else { return Poll::Pending };
+        let protocol = SubstreamProtocol::new(ReadyUpgrade::new(PROTOCOL), order);
+        Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest { protocol })
+    }
+
+    fn on_behaviour_event(&mut self, event: Infallible) {
+        match event {}
+    }
+
+    fn on_connection_event(&mut self, event: ConnectionEvent<Upgrade, Upgrade, (), StreamOrder>) {
+        match event {
+            ConnectionEvent::FullyNegotiatedInbound(inbound) => {
+                let (link, mark) = (self.link.clone(), self.link.inbound.mark());
+                let channel = Channel::new(inbound.protocol, link, mark, self.remote.stall_timeout);
+                (self.serve)(self.remote.clone(), channel);
+            }
+            ConnectionEvent::FullyNegotiatedOutbound(outbound) => {
+                let _ = outbound.info.send(Ok(outbound.protocol));
+            }
+            ConnectionEvent::DialUpgradeError(failed) => {
+                let _ = failed.info.send(Err(match failed.error {
+                    StreamUpgradeError::Timeout => "it does not answer".into(),
+                    StreamUpgradeError::NegotiationFailed => {
+                        format!("it does not speak {PROTOCOL}")
+                    }
+                    _ => "the connection was lost".into(),
+                }));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Drop for Handler {
+    fn drop(&mut self) {
+        self.remote.update(|now| now.links.retain(|link| link.id != self.link.id));
+        self.link.closed.cancel();
+    }
+}

@@ -1,0 +1,124 @@
+//! QUIC, TCP and relay circuits as one transport, with a bound on handshakes.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use libp2p::{
+    Multiaddr, PeerId, Transport, TransportError,
+    core::{
+        muxing::StreamMuxerBox,
+        transport::{Boxed, DialOpts, ListenerId, TransportEvent},
+        upgrade::Version,
+    },
+    identity::Keypair,
+    noise, quic, relay, tcp, yamux,
+};
+
+use super::{
+    crowd::{Crowd, Source},
+    guard::Guarded,
+};
+use crate::mesh::{link::MAX_SESSIONS, remote::Remotes};
+
+/// The streams that a peer may have open: its sessions, and room to refuse it more.
+pub const MAX_STREAMS: usize = MAX_SESSIONS + 200;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Inbound connections whose peer is not known yet.
+const MAX_HANDSHAKES: usize = 256;
+/// Connections with peers that are not paired.
+const MAX_STRANGERS: usize = 64;
+
+type Connection = (PeerId, StreamMuxerBox);
+
+pub fn build(
+    key: &Keypair,
+    circuits: relay::client::Transport,
+    remotes: Arc<Remotes>,
+) -> anyhow::Result<Boxed<Connection>> {
+    let mut quic = quic::Config::new(key);
+    // Stalled readers hold their streams' windows, and must not fill the connection's.
+    quic.max_stream_data = 1 << 20;
+    quic.max_connection_data = 256 << 20;
+    quic.max_concurrent_stream_limit = MAX_STREAMS as u32;
+    quic.handshake_timeout = HANDSHAKE_TIMEOUT;
+    // The guard notices silence first, and pings keep NAT bindings open.
+    quic.max_idle_timeout = 20_000;
+    quic.keep_alive_interval = Duration::from_secs(10);
+    let quic = quic::tokio::Transport::new(quic).map(|(peer, c), _| (peer, StreamMuxerBox::new(c)));
+
+    let mut yamux = yamux::Config::default();
+    yamux.set_max_num_streams(2 * MAX_STREAMS);
+    let streams = circuits
+        .or_transport(tcp::tokio::Transport::new(tcp::Config::new().nodelay(true)))
+        .upgrade(Version::V1)
+        .authenticate(noise::Config::new(key)?)
+        .multiplex(yamux)
+        .timeout(HANDSHAKE_TIMEOUT)
+        .map(|(peer, muxer), _| (peer, StreamMuxerBox::new(muxer)));
+
+    let strangers = Crowd::new(MAX_STRANGERS);
+    let guarded = streams.or_transport(quic).map(move |either, endpoint| {
+        let (peer, muxer) = either.into_inner();
+        let source = Source::of(endpoint.get_remote_address());
+        (peer, StreamMuxerBox::new(Guarded::new(muxer, remotes.get(peer), source, strangers)))
+    });
+    Ok(Lobby { transport: guarded.boxed(), handshakes: Crowd::new(MAX_HANDSHAKES) }.boxed())
+}
+
+/// Seats each inbound handshake in a [`Crowd`]. A plain limit would let a flood lock partners out.
+struct Lobby {
+    transport: Boxed<Connection>,
+    handshakes: Arc<Crowd>,
+}
+
+impl Transport for Lobby {
+    type Output = Connection;
+    type Error = io::Error;
+    type ListenerUpgrade = BoxFuture<'static, io::Result<Connection>>;
+    type Dial = BoxFuture<'static, io::Result<Connection>>;
+
+    fn listen_on(
+        &mut self,
+        id: ListenerId,
+        at: Multiaddr,
+    ) -> Result<(), TransportError<io::Error>> {
+        self.transport.listen_on(id, at)
+    }
+
+    fn remove_listener(&mut self, id: ListenerId) -> bool {
+        self.transport.remove_listener(id)
+    }
+
+    fn dial(
+        &mut self,
+        to: Multiaddr,
+        how: DialOpts,
+    ) -> Result<Self::Dial, TransportError<io::Error>> {
+        self.transport.dial(to, how)
+    }
+
+    fn poll(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<TransportEvent<Self::ListenerUpgrade, io::Error>> {
+        Pin::new(&mut self.transport).poll(cx).map(|event| {
+            let TransportEvent::Incoming { send_back_addr, .. } = &event else { return event };
+            let turned_out = self.handshakes.admit(Source::of(send_back_addr));
+            event.map_upgrade(|handshake| {
+                async {
+                    tokio::select! {
+                        connection = handshake => connection,
+                        _ = turned_out => Err(io::Error::other("too many handshakes at once")),
+                    }
+                }
+                .boxed()
+            })
+        })
+    }
+}

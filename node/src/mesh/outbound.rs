@@ -1,0 +1,153 @@
+//! Opens a session on a partner, choosing among its nodes.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{FutureExt, future::select_ok};
+use slotmesh_proto::v1::mesh_request::{Kind, Open};
+use tokio::time::{Instant, timeout};
+
+use super::{
+    context::Context,
+    link::Channel,
+    pump::{self, Counterpart},
+    remote::Remote,
+    tally::Mark,
+};
+use crate::{
+    name::Name,
+    service::Health,
+    session::{self, Era, Refusal, RefusalKind, Session},
+};
+
+/// Long, because a service's first start may download it. A dead node is noticed much sooner.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
+/// Bounds on what a partner may ask for as the idle timeout.
+const MIN_IDLE: Duration = Duration::from_millis(100);
+const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
+
+struct Accepted {
+    remote: Arc<Remote>,
+    channel: Channel,
+    idle_timeout: Duration,
+    load: Mark,
+}
+
+/// Returns the session with the idle timeout of its service.
+pub async fn open(
+    context: &Context,
+    partner: &Name,
+    service: &Name,
+    era: Era,
+) -> Result<(Session, Duration), Refusal> {
+    let state = context.access.state();
+    let peers = state.partners.get(partner).map(|partner| &partner.peers).ok_or_else(|| {
+        RefusalKind::Unknown
+            .because(format!("there is no partner `{partner}`: `slotmesh partners` lists them"))
+    })?;
+    let nodes = peers.iter().map(|peer| context.remotes.get(peer.id)).collect();
+    let Accepted { remote, mut channel, idle_timeout, load } =
+        place(nodes, service, era).await.map_err(|Refusal { kind, message }| match kind {
+            RefusalKind::Unreachable => {
+                kind.because(format!("partner `{partner}` is unreachable: {message}"))
+            }
+            _ => kind.because(format!("partner `{partner}`: {message}")),
+        })?;
+
+    let (session, backend) = session::pipe();
+    let (name, max_message_size) = (partner.clone(), context.max_message_size);
+    context.sessions.spawn(async move {
+        let partner = Counterpart { remote: &remote, name: &name, max_message_size };
+        pump::forward(backend, &mut channel, partner).await;
+        drop(load);
+    });
+    Ok((session, idle_timeout))
+}
+
+/// Asks one node after another. No message has been sent yet, so moving on replays nothing.
+async fn place(mut nodes: Vec<Arc<Remote>>, service: &Name, era: Era) -> Result<Accepted, Refusal> {
+    let open = Open { service: service.to_string(), sessionless: era == Era::Sessionless };
+    let mut refusal = RefusalKind::Unreachable.because("its connections keep breaking");
+    // A link can break, or be replaced by a better one, between a stream and its answer.
+    for _ in 0..3 * nodes.len() {
+        let (remote, load, stream) = match choose(&nodes, service) {
+            Some(remote) => {
+                let load = remote.sessions.mark();
+                let doubted =
+                    remote.until(|presence| presence.responsive().is_none().then_some(()));
+                let stream = tokio::select! {
+                    biased;
+                    stream = remote.stream() => stream,
+                    () = doubted, if nodes.len() > 1 => continue,
+                };
+                (remote, load, stream)
+            }
+            // The nodes that are up have answered, and a refusal should be quick.
+            None if nodes.is_empty() || is_busy(&refusal) => break,
+            None => match first_to_connect(&nodes).await {
+                Ok((remote, channel)) => (remote.clone(), remote.sessions.mark(), Ok(channel)),
+                Err(unreachable) => return Err(more_telling(refusal, unreachable)),
+            },
+        };
+        let refused = match stream {
+            Err(refused) => refused,
+            Ok(mut channel) => {
+                match timeout(ANSWER_TIMEOUT, channel.ask(Kind::Open(open.clone()))).await {
+                    Ok(Ok(Ok(accept))) => {
+                        let idle_timeout =
+                            Duration::from_millis(accept.idle_timeout_ms).clamp(MIN_IDLE, MAX_IDLE);
+                        return Ok(Accepted { remote, channel, idle_timeout, load });
+                    }
+                    Ok(Ok(Err(refused))) if refused.kind == RefusalKind::OlderRevision => {
+                        return Err(refused);
+                    }
+                    Ok(Ok(Err(refused))) => refused,
+                    Ok(Err(_broken)) => continue,
+                    Err(_) => RefusalKind::Unreachable.because("it did not answer"),
+                }
+            }
+        };
+        nodes.retain(|node| node.id != remote.id);
+        refusal = more_telling(refusal, refused);
+    }
+    Err(refusal)
+}
+
+/// The connected node that is fittest for the service, and of those the least loaded.
+fn choose(nodes: &[Arc<Remote>], service: &Name) -> Option<Arc<Remote>> {
+    let ranked = nodes.iter().filter_map(|node| {
+        let presence = node.presence();
+        presence.responsive()?;
+        let unfitness = match presence.catalogue.services.get(service).map(|entry| &entry.health) {
+            _ if presence.catalogue.draining => 4,
+            Some(Health::Healthy) => 0,
+            Some(Health::Starting) => 1,
+            Some(Health::Unhealthy(_)) => 2,
+            None => 3,
+        };
+        Some(((unfitness, node.sessions.count(), *node.last_chosen.lock()), node))
+    });
+    let (_, chosen) = ranked.min_by_key(|(rank, _)| *rank)?;
+    *chosen.last_chosen.lock() = Some(Instant::now());
+    Some(chosen.clone())
+}
+
+async fn first_to_connect(nodes: &[Arc<Remote>]) -> Result<(&Arc<Remote>, Channel), Refusal> {
+    let attempts = nodes.iter().map(|node| node.stream().map(move |s| Ok((node, s?))).boxed());
+    select_ok(attempts).await.map(|(first, _others)| first)
+}
+
+fn is_busy(refusal: &Refusal) -> bool {
+    matches!(refusal.kind, RefusalKind::Full | RefusalKind::OverQuota | RefusalKind::OverRate)
+}
+
+/// Of two nodes' refusals, the one that the caller can do more about.
+fn more_telling(earlier: Refusal, later: Refusal) -> Refusal {
+    let weight = |refusal: &Refusal| match refusal.kind {
+        _ if is_busy(refusal) => 4,
+        RefusalKind::Draining => 3,
+        RefusalKind::Failed => 2,
+        RefusalKind::Unreachable => 0,
+        _ => 1,
+    };
+    if weight(&earlier) > weight(&later) { earlier } else { later }
+}

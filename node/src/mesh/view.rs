@@ -1,0 +1,86 @@
+//! What the rest of the node is told about partners and their services.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use libp2p::{Multiaddr, PeerId};
+
+use super::{address::Route, context::Context, identity};
+use crate::{
+    config::Partner,
+    name::{Name, Target},
+    service::{Health, Listing},
+    session::EndReason,
+};
+
+#[derive(Clone, Debug)]
+pub struct PartnerView {
+    pub name: Name,
+    pub partner: Partner,
+    pub nodes: Vec<NodeView>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeView {
+    pub peer: PeerId,
+    /// Of the pair, so it is the same on both nodes.
+    pub fingerprint: String,
+    /// It is connected, and knows this node as a partner.
+    pub online: bool,
+    /// This and the next two describe the link that a new session would take.
+    pub relayed: bool,
+    pub address: Option<Multiaddr>,
+    pub rtt: Option<Duration>,
+    pub last_error: Option<String>,
+    /// This node holds a relay reservation on it.
+    pub reserved: bool,
+}
+
+pub(super) fn partner(context: &Context, name: &Name, partner: &Partner) -> PartnerView {
+    let nodes = partner.peers.iter().map(|peer| {
+        let now = context.remotes.get(peer.id).presence();
+        let link = now.best();
+        NodeView {
+            peer: peer.id,
+            fingerprint: identity::fingerprint(context.id, peer.id),
+            online: now.online && link.is_some(),
+            relayed: link.is_some_and(|link| link.route == Route::Relayed),
+            address: link.map(|link| link.address.clone()),
+            rtt: link.and_then(|link| *link.rtt.lock()),
+            last_error: now.last_error.clone(),
+            reserved: now.reserved,
+        }
+    });
+    PartnerView { name: name.clone(), partner: partner.clone(), nodes: nodes.collect() }
+}
+
+/// A partner's services, or `only` that one, each as the best of its nodes offers it.
+pub(super) fn listings(
+    context: &Context,
+    name: &Name,
+    partner: &Partner,
+    only: Option<&Name>,
+) -> Vec<Listing> {
+    let mut best = BTreeMap::<Name, (u8, Listing)>::new();
+    for peer in &partner.peers {
+        let now = context.remotes.get(peer.id).presence();
+        let services = now.catalogue.services.iter();
+        for (service, entry) in services.filter(|(service, _)| only.is_none_or(|s| s == *service)) {
+            let away = |reason: EndReason, state| {
+                Health::Unhealthy(reason.because(format!("partner `{name}` is {state}")))
+            };
+            let (rank, health) = match entry.health.clone() {
+                _ if !now.online => (4, away(EndReason::Unreachable, "offline")),
+                _ if now.catalogue.draining => (3, away(EndReason::Drained, "stopping")),
+                health @ Health::Unhealthy(_) => (2, health),
+                health @ Health::Starting => (1, health),
+                health @ Health::Healthy => (0, health),
+            };
+            if best.get(service).is_none_or(|(so_far, _)| rank < *so_far) {
+                let target = Target { partner: Some(name.clone()), service: service.clone() };
+                let listing = Listing { target, health, offer: entry.offer.clone() };
+                best.insert(service.clone(), (rank, listing));
+            }
+        }
+    }
+    best.into_values().map(|(_, listing)| listing).collect()
+}

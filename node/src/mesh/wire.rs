@@ -1,0 +1,173 @@
+//! Length-prefixed protobuf messages on a byte stream.
+
+use std::{collections::VecDeque, io, time::Duration};
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use prost::encoding::{WireType, encode_key, encode_varint};
+use slotmesh_proto::v1::MeshFrame;
+
+/// The buffer of an idle stream.
+const IDLE_BUFFER: usize = 8 * 1024;
+/// How much a declared length alone can make a reader allocate. More needs bytes to have arrived.
+const ON_TRUST: usize = 256 * 1024;
+/// A larger message is written from its own buffer, and a write is not gathered beyond it.
+const GATHER: usize = 64 * 1024;
+/// A varint of this many bytes holds any length that a limit allows.
+const MAX_PREFIX: usize = 5;
+
+#[derive(Debug, thiserror::Error)]
+pub enum WireError {
+    #[error("the other node closed the stream")]
+    Closed,
+    #[error("a message is over the limit of {0} bytes")]
+    TooLarge(usize),
+    #[error("the other node sent a frame that cannot be read")]
+    Malformed(#[from] prost::DecodeError),
+    #[error("the other node stopped reading")]
+    Stalled,
+    #[error("the connection was lost")]
+    Io(#[from] io::Error),
+}
+
+pub struct Reader<R> {
+    stream: R,
+    /// Unread bytes up to `filled`, then room for more.
+    buffer: BytesMut,
+    filled: usize,
+}
+
+impl<R: AsyncRead + Unpin> Reader<R> {
+    pub fn new(stream: R) -> Self {
+        Self { stream, buffer: BytesMut::new(), filled: 0 }
+    }
+
+    /// The next message, whose `bytes` fields share the buffer that it was read into. Cancel-safe.
+    pub async fn read<M: prost::Message + Default>(
+        &mut self,
+        limit: usize,
+    ) -> Result<M, WireError> {
+        loop {
+            let head = &self.buffer[..self.filled.min(MAX_PREFIX)];
+            let Some(last) = head.iter().position(|byte| byte & 0x80 == 0) else {
+                if head.len() == MAX_PREFIX {
+                    return Err(WireError::TooLarge(limit));
+                }
+                self.fill(0).await?;
+                continue;
+            };
+            let length = prost::decode_length_delimiter(head)?;
+            if length > limit {
+                return Err(WireError::TooLarge(limit));
+            }
+            let whole = last + 1 + length;
+            if whole <= self.filled {
+                self.filled -= whole;
+                return Ok(M::decode(self.buffer.split_to(whole).freeze().split_off(last + 1))?);
+            }
+            self.fill(whole).await?;
+        }
+    }
+
+    /// Reads once, towards having `wanted` bytes.
+    async fn fill(&mut self, wanted: usize) -> Result<(), WireError> {
+        if self.filled == self.buffer.len() {
+            let size = wanted.clamp(IDLE_BUFFER, ON_TRUST.max(self.filled * 8));
+            let mut larger = BytesMut::zeroed(size);
+            larger[..self.filled].copy_from_slice(&self.buffer);
+            self.buffer = larger;
+        }
+        match self.stream.read(&mut self.buffer[self.filled..]).await? {
+            0 => return Err(WireError::Closed),
+            count => self.filled += count,
+        }
+        Ok(())
+    }
+
+    /// Throws away whatever comes, until the other side closes the stream.
+    pub async fn closed(&mut self) {
+        loop {
+            self.filled = 0;
+            if self.fill(0).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+pub struct Writer<W> {
+    stream: W,
+    /// What a flush writes, in order, before `gathered`.
+    queue: VecDeque<Bytes>,
+    gathered: Vec<u8>,
+    stall_timeout: Duration,
+}
+
+impl<W: AsyncWrite + Unpin> Writer<W> {
+    pub fn new(stream: W, stall_timeout: Duration) -> Self {
+        Self { stream, queue: VecDeque::new(), gathered: Vec::new(), stall_timeout }
+    }
+
+    /// Adds a message to the next flush.
+    pub fn push(&mut self, message: &impl prost::Message) {
+        let length = message.encoded_len();
+        self.gathered.reserve(MAX_PREFIX + length);
+        encode_varint(length as u64, &mut self.gathered);
+        message.encode_raw(&mut self.gathered);
+    }
+
+    /// The same, without copying a large JSON-RPC message.
+    pub fn push_frame(&mut self, mut frame: MeshFrame) {
+        use prost::Message;
+        const MESSAGE_FIELD: u32 = 1;
+        if frame.message.len() < GATHER {
+            return self.push(&frame);
+        }
+        encode_varint(frame.encoded_len() as u64, &mut self.gathered);
+        // Fields may come in any order, so this one goes last.
+        let message = std::mem::take(&mut frame.message);
+        frame.encode_raw(&mut self.gathered);
+        encode_key(MESSAGE_FIELD, WireType::LengthDelimited, &mut self.gathered);
+        encode_varint(message.len() as u64, &mut self.gathered);
+        self.queue.extend([std::mem::take(&mut self.gathered).into(), message]);
+    }
+
+    /// Whether another message is worth adding before a flush.
+    pub fn has_room(&self) -> bool {
+        self.queue.is_empty() && self.gathered.len() < GATHER
+    }
+
+    /// Cancel-safe: the next flush goes on where this one stopped.
+    pub async fn flush(&mut self) -> Result<(), WireError> {
+        if !self.gathered.is_empty() {
+            self.queue.push_back(std::mem::take(&mut self.gathered).into());
+        }
+        while let Some(bytes) = self.queue.front_mut() {
+            match in_time(self.stall_timeout, self.stream.write(bytes)).await? {
+                0 => return Err(WireError::Closed),
+                count if count < bytes.len() => bytes.advance(count),
+                _ => drop(self.queue.pop_front()),
+            }
+        }
+        in_time(self.stall_timeout, self.stream.flush()).await
+    }
+
+    pub async fn send(&mut self, message: &impl prost::Message) -> Result<(), WireError> {
+        self.push(message);
+        self.flush().await
+    }
+
+    /// Writes what is left and closes this direction. If that fails, nobody is there to be told.
+    pub async fn close(&mut self) {
+        if self.flush().await.is_ok() {
+            let _ = in_time(self.stall_timeout, self.stream.close()).await;
+        }
+    }
+}
+
+async fn in_time<T>(
+    limit: Duration,
+    write: impl Future<Output = io::Result<T>>,
+) -> Result<T, WireError> {
+    Ok(tokio::time::timeout(limit, write).await.map_err(|_| WireError::Stalled)??)
+}
