@@ -111,10 +111,10 @@ impl Reloader {
     }
 }
 
-fn changes<T: PartialEq>(
-    kind: &str,
-    old: &BTreeMap<Name, T>,
-    new: &BTreeMap<Name, T>,
+fn changes<'a, T: PartialEq>(
+    kind: &'a str,
+    old: &'a BTreeMap<Name, T>,
+    new: &'a BTreeMap<Name, T>,
 ) -> impl Iterator<Item = String> {
     crate::name::differences(old, new).map(move |(name, before, after)| match (before, after) {
         (None, _) => format!("{kind} {name}: added"),

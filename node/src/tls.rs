@@ -7,6 +7,7 @@ use tokio_rustls::{
     TlsAcceptor,
     rustls::{
         ServerConfig,
+        crypto::aws_lc_rs,
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     },
 };
@@ -21,7 +22,8 @@ pub fn acceptor(files: &TlsConfig, alpn: &[&[u8]]) -> anyhow::Result<TlsAcceptor
     ensure!(!chain.is_empty(), "{cert} holds no PEM certificate");
     let private = PrivateKeyDer::from_pem_file(&files.key)
         .with_context(|| format!("cannot read the private key {key}"))?;
-    let mut config = ServerConfig::builder()
+    let mut config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, private)
         .with_context(|| format!("cannot use the certificate {cert} with the key {key}"))?;

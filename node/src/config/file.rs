@@ -162,8 +162,8 @@ pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
         text.ok().filter(|_| odd.is_empty()).ok_or("it is not valid UTF-16".to_owned())
     };
     let text: String = match bytes {
-        [0xff, 0xfe, ..] | [1.., 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1.., ..] => utf16(bytes, u16::from_be_bytes)?,
+        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes)?,
         _ => str::from_utf8(bytes).map(Into::into).map_err(|error| {
             let line = bytes[..error.valid_up_to()].split(|&b| b == b'\n').count();
             format!("line {line} is not UTF-8: save the file as UTF-8 or UTF-16")

@@ -85,6 +85,7 @@ impl Default for NodeConfig {
 pub struct HttpConfig {
     pub listen: SocketAddr,
     /// Where clients reach the node, when that is through a reverse proxy.
+    #[serde(deserialize_with = "units::some_url")]
     pub public_url: Option<Url>,
     pub allowed_hosts: Vec<String>,
     pub allowed_origins: Vec<String>,
@@ -190,6 +191,7 @@ pub struct MetricsConfig {
 #[serde(default, deny_unknown_fields)]
 pub struct TracesConfig {
     /// An OTLP/HTTP collector. Tracing is off without one.
+    #[serde(deserialize_with = "units::some_url")]
     pub endpoint: Option<Url>,
     pub headers: BTreeMap<String, Secret>,
 }

@@ -1,9 +1,10 @@
-//! Durations and sizes as people write them.
+//! Durations, sizes and URLs as people write them.
 
 use std::{fmt, str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use url::Url;
 
 /// A duration such as `"90s"`. Never zero, and never long enough to overflow a deadline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,5 +102,12 @@ impl TryFrom<Written> for Size {
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         ByteSize(self.0).display().iec().fmt(f)
+    }
+}
+
+pub(super) fn some_url<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Url>, D::Error> {
+    match Url::parse(&String::deserialize(from)?) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Some(url)),
+        _ => Err(D::Error::custom("expected a URL that starts with http:// or https://")),
     }
 }

@@ -114,7 +114,7 @@ async fn resolve(address: &Multiaddr) -> Result<Vec<Multiaddr>, String> {
 pub fn describe(error: &DialError) -> String {
     match error {
         DialError::Transport(failures) => {
-            let describe = |(address, error): &(Multiaddr, _)| {
+            let describe = |(address, error): &(Multiaddr, libp2p::TransportError<std::io::Error>)| {
                 let via = if address::relay_of(address).is_some() { "the relay at " } else { "" };
                 format!("{via}{}: {}", address::socket_of(address), root_cause(error))
             };
