@@ -3,8 +3,6 @@
 use std::sync::Arc;
 
 use libp2p::{Multiaddr, PeerId};
-use parking_lot::Mutex;
-use tokio::time::{Duration, Instant};
 use tokio_util::task::TaskTracker;
 
 use super::{
@@ -13,11 +11,6 @@ use super::{
     remote::Remotes,
 };
 use crate::{access::Access, service::Registry, session::Refusal, telemetry::Telemetry};
-
-/// Refusals of unpaired peers are recorded at this pace, after a burst, so that they cannot push
-/// everything else out of the audit log.
-const STRANGER_PACE: Duration = Duration::from_secs(1);
-const STRANGER_BURST: u32 = 60;
 
 pub struct Context {
     pub id: PeerId,
@@ -29,8 +22,6 @@ pub struct Context {
     /// Sessions in both directions, for a shutdown to wait on.
     pub sessions: TaskTracker,
     pub max_message_size: usize,
-    /// When a whole burst of strangers' refusals could be recorded again.
-    pub strangers_rested: Mutex<Instant>,
 }
 
 impl Context {
@@ -52,10 +43,6 @@ impl Context {
 
     /// Records that an unpaired peer was refused.
     pub fn refused_stranger(&self, peer: PeerId, refusal: &Refusal) {
-        let (mut rested, now) = (self.strangers_rested.lock(), Instant::now());
-        if *rested < now + STRANGER_PACE * STRANGER_BURST {
-            *rested = now.max(*rested) + STRANGER_PACE;
-            self.telemetry.refused(&format_args!("peer:{peer}"), None, refusal);
-        }
+        self.telemetry.refused(&format_args!("peer:{peer}"), None, refusal);
     }
 }

@@ -25,7 +25,7 @@ mod wire;
 use std::{path::Path, sync::Arc, time::Duration};
 
 use libp2p::{Multiaddr, PeerId, multiaddr::Protocol};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use self::{context::Context, net::Network, remote::Remotes};
@@ -75,7 +75,6 @@ impl Mesh {
             remotes,
             sessions: TaskTracker::new(),
             max_message_size: config.node.max_message_size.bytes(),
-            strangers_rested: Instant::now().into(),
         });
 
         let serving = context.clone();
