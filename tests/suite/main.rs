@@ -1,5 +1,6 @@
 //! Tests that drive the real binary, one module a topic. They are one program, so they link once.
 
+mod audit;
 mod bridge;
 mod connections;
 mod eviction;
@@ -7,6 +8,9 @@ mod guards;
 mod isolation;
 mod legacy_sse;
 mod limits;
+mod logging;
+mod metrics;
+mod page;
 mod pipes;
 mod requests;
 mod secrets;
@@ -15,9 +19,5 @@ mod slots;
 mod soak;
 mod starting;
 mod streams;
-mod trees;
-mod audit;
-mod logging;
-mod metrics;
-mod page;
 mod traces;
+mod trees;

@@ -28,8 +28,14 @@ impl Guard {
             all.map(|glob| WildMatch::new_case_insensitive(glob.trim_end_matches('/'))).collect()
         };
         Self {
-            hosts: globs(&config.allowed_hosts, public.and_then(|url| Some(url.host_str()?.into()))),
-            origins: globs(&config.allowed_origins, public.map(|url| url.origin().ascii_serialization())),
+            hosts: globs(
+                &config.allowed_hosts,
+                public.and_then(|url| Some(url.host_str()?.into())),
+            ),
+            origins: globs(
+                &config.allowed_origins,
+                public.map(|url| url.origin().ascii_serialization()),
+            ),
             access,
             no_auth,
         }
@@ -51,7 +57,11 @@ impl Guard {
             let own = origin.split_once("://").zip(host).is_some_and(|((_, at), host)| at == host);
             own || self.origins.iter().any(|glob| glob.matches(origin))
         });
-        if allowed { Ok(Some(origin.clone())) } else { Err(foreign("Origin", origin, "allowed_origins")) }
+        if allowed {
+            Ok(Some(origin.clone()))
+        } else {
+            Err(foreign("Origin", origin, "allowed_origins"))
+        }
     }
 
     /// DNS rebinding needs a name that the attacker controls, so any address is safe.

@@ -63,7 +63,11 @@ impl Drop for Busy {
 }
 
 impl Listener {
-    pub fn bind(address: SocketAddr, tls: Option<&TlsConfig>, config: &Config) -> anyhow::Result<Self> {
+    pub fn bind(
+        address: SocketAddr,
+        tls: Option<&TlsConfig>,
+        config: &Config,
+    ) -> anyhow::Result<Self> {
         let listen = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
@@ -123,12 +127,14 @@ impl Listener {
                 continue;
             }
             let idle = Arc::new(Mutex::new(Some(Instant::now())));
-            let connection = self.connection(stream, handler.clone(), idle.clone(), stop.child_token());
+            let connection =
+                self.connection(stream, handler.clone(), idle.clone(), stop.child_token());
             let task = tasks.spawn(connection);
             open.insert(task.id(), (task, idle));
         }
         drop(self);
-        let _cut_short = timeout(LINGER, async { while tasks.join_next().await.is_some() {} }).await;
+        let _cut_short =
+            timeout(LINGER, async { while tasks.join_next().await.is_some() {} }).await;
     }
 
     fn connection<H, F>(
@@ -162,7 +168,8 @@ impl Listener {
     }
 
     fn turn_away(&self, stream: TcpStream) {
-        let cause = format!("all {} connections are in use (max_connections)", self.max_connections);
+        let cause =
+            format!("all {} connections are in use (max_connections)", self.max_connections);
         let refusal = crate::session::RefusalKind::Full.because(cause).reply(None);
         let head = format!(
             "HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n\

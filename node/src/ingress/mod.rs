@@ -98,8 +98,9 @@ impl Ingress {
         {
             return Ok(page.map(Body::from));
         }
-        let caller = caller
-            .inspect_err(|refusal| self.router.telemetry.refused(&Caller::Anonymous, None, refusal))?;
+        let caller = caller.inspect_err(|refusal| {
+            self.router.telemetry.refused(&Caller::Anonymous, None, refusal)
+        })?;
         let (route, target) = Route::parse(route, rest)?;
         let call = Call::new(head, caller, target, self.keep_alive);
         if call.head.method == Method::POST {
@@ -168,7 +169,9 @@ pub async fn serve_metrics(router: Arc<Router>, request: http::Request<Incoming>
 /// Answered for any Host and with no token, since that is how orchestrators ask.
 fn health(router: &Router, head: &Parts) -> Option<Response> {
     let (status, text) = match head.uri.path().trim_end_matches('/') {
-        "/readyz" if router.registry.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
+        "/readyz" if router.registry.is_draining() => {
+            (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
+        }
         "/healthz" | "/readyz" => (StatusCode::OK, "ok\n"),
         _ => return None,
     };

@@ -91,7 +91,10 @@ pub fn full(status: StatusCode, content_type: &'static str, body: impl Into<Byte
     response
 }
 
-pub fn events(source: impl Stream<Item = Event> + Send + 'static, keep_alive: Duration) -> Response {
+pub fn events(
+    source: impl Stream<Item = Event> + Send + 'static,
+    keep_alive: Duration,
+) -> Response {
     let mut response = Response::new(Body::Events(Box::new(Events::new(source, keep_alive))));
     let headers = response.headers_mut();
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
@@ -126,7 +129,11 @@ pub async fn with_messages(
         let message = match next {
             Ok(Some(message)) => message,
             Ok(None) if call.accepts_json && !early.is_empty() => {
-                return full(StatusCode::OK, JSON, enclose(b"[]", early.iter().map(Message::bytes)));
+                return full(
+                    StatusCode::OK,
+                    JSON,
+                    enclose(b"[]", early.iter().map(Message::bytes)),
+                );
             }
             // Cancelled, so there is no reply.
             Ok(None) if !call.accepts_events => return empty(StatusCode::ACCEPTED),

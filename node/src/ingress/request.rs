@@ -92,9 +92,10 @@ async fn next_chunk(body: &mut Incoming, patience: Duration) -> Result<Option<By
     match timeout(patience, body.frame()).await {
         Ok(None) => Ok(None),
         Ok(Some(Ok(frame))) => Ok(Some(frame.into_data().unwrap_or_default())),
-        Ok(Some(Err(error))) => {
-            Err(Rejection::new(StatusCode::BAD_REQUEST, format!("the body cannot be read: {error}")))
-        }
+        Ok(Some(Err(error))) => Err(Rejection::new(
+            StatusCode::BAD_REQUEST,
+            format!("the body cannot be read: {error}"),
+        )),
         Err(_) => Err(Rejection::new(StatusCode::REQUEST_TIMEOUT, "the body stopped arriving")),
     }
 }

@@ -15,15 +15,15 @@ use std::{borrow::Cow, fmt, sync::Arc};
 use bytes::{Bytes, BytesMut};
 use serde_json::Value;
 
-use self::{
-    envelope::{Envelope, MAX_DEPTH},
-    json::{Raw, Span},
-    mcp::code,
-};
 pub use self::{
     batches::Batches,
     id::{Id, take_answered},
     lines::{LineError, Lines},
+};
+use self::{
+    envelope::{Envelope, MAX_DEPTH},
+    json::{Raw, Span},
+    mcp::code,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

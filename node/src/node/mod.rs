@@ -87,7 +87,8 @@ async fn serve(
         Registry::new(config.node, access.clone(), store, processes.clone(), telemetry.clone());
     registry.start(file.clone()).await?;
     let mesh =
-        Mesh::start(home.path(), config, access.clone(), registry.clone(), telemetry.clone()).await?;
+        Mesh::start(home.path(), config, access.clone(), registry.clone(), telemetry.clone())
+            .await?;
     let reloader = Reloader::new(source, file, registry.clone());
     let router = Arc::new(Router { access, registry, mesh, processes, telemetry });
 

@@ -32,7 +32,12 @@ const BASIC_NOTIFICATIONS: [&str; 5] = [
 ];
 
 /// Judges a client's request. `Err` is its reply.
-pub fn admit_request(scope: &Scope, request: &Message, id: &Id, subject: &Subject) -> Result<(), Message> {
+pub fn admit_request(
+    scope: &Scope,
+    request: &Message,
+    id: &Id,
+    subject: &Subject,
+) -> Result<(), Message> {
     if *scope != Scope::All && request.is_ambiguous() {
         let cause = "the request repeats or disguises a key, so its grant cannot be checked";
         return Err(Message::failure(Some(id), code::INVALID_REQUEST, cause));

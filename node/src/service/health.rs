@@ -74,7 +74,8 @@ impl Offering {
         };
         let open = |era: Era| async move {
             let sessions = &self.shared.sessions;
-            let permit = sessions.access().authorize(Caller::Node, Target::local(self.name.clone()));
+            let permit =
+                sessions.access().authorize(Caller::Node, Target::local(self.name.clone()));
             let entry = sessions.enter(permit?, Role::Probe, None)?;
             let backend = self.connect(&entry).await?;
             Ok(entry.conduct(backend, self.terms(Role::Probe, era)))

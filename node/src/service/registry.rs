@@ -134,7 +134,10 @@ impl Registry {
     }
 
     /// Opens the one session that a service's bridge shares. It is the node's, not the caller's.
-    pub async fn open_bridge(&self, permit: &BridgePermit) -> Result<(SessionId, Session), Refusal> {
+    pub async fn open_bridge(
+        &self,
+        permit: &BridgePermit,
+    ) -> Result<(SessionId, Session), Refusal> {
         let name = &permit.target().service;
         if self.find(name).is_some_and(|s| !s.spec.bridge || s.spec.url.is_some()) {
             let cause = format!("`{name}` has no bridge: use /mcp/{name}");
@@ -144,7 +147,12 @@ impl Registry {
         self.open_as(permit, Role::Bridge, Era::Any).await
     }
 
-    async fn open_as(&self, permit: Permit, role: Role, era: Era) -> Result<(SessionId, Session), Refusal> {
+    async fn open_as(
+        &self,
+        permit: Permit,
+        role: Role,
+        era: Era,
+    ) -> Result<(SessionId, Session), Refusal> {
         let service = self.started(permit.target()).await?;
         service.admit(permit.caller(), era)?;
         let quota = permit.limits().map(|limits| limits.sessions(service.spec.slots()));
@@ -202,8 +210,10 @@ impl Registry {
         let register = async move {
             this.check_free(&service.name)?;
             let (store, new) = (this.store.clone(), service.clone());
-            store::blocking(move || store.commit(|db| db.put(Table::Services, &new.name, &new.spec)))
-                .await?;
+            store::blocking(move || {
+                store.commit(|db| db.put(Table::Services, &new.name, &new.spec))
+            })
+            .await?;
             this.install(service.clone());
             Ok(service.view())
         };

@@ -250,6 +250,8 @@ fn read_env_file(file: &Path) -> Result<BTreeMap<String, String>> {
     let lines = text.lines().map(str::trim).zip(1..);
     lines
         .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
-        .map(|(line, number)| read(line).with_context(|| format!("line {number} is not NAME=value")))
+        .map(|(line, number)| {
+            read(line).with_context(|| format!("line {number} is not NAME=value"))
+        })
         .collect()
 }

@@ -71,7 +71,8 @@ impl Place {
 
 impl Entry {
     fn new(name: &str, settings: Value, place: &Place, variables: Option<&Variables>) -> Self {
-        let says = |key: &str, flag: bool| settings[key] == flag || settings[key] == *flag.to_string();
+        let says =
+            |key: &str, flag: bool| settings[key] == flag || settings[key] == *flag.to_string();
         let off = says("disabled", true) || says("enabled", false);
         let (place, variables) = (place.clone(), variables.cloned());
         Self { name: name.into(), inactive: off.then_some(DISABLED), settings, place, variables }

@@ -24,8 +24,10 @@ use super::{
 use crate::{home, text};
 
 #[derive(clap::Args)]
-#[command(after_help = "It reads the files of Claude Code, Claude Desktop, VS Code, Cursor, Codex \
-                        and OpenClaw.\nVariables take their values from this shell, now.")]
+#[command(
+    after_help = "It reads the files of Claude Code, Claude Desktop, VS Code, Cursor, Codex \
+                        and OpenClaw.\nVariables take their values from this shell, now."
+)]
 pub struct Import {
     /// The client's config file
     file: PathBuf,
@@ -172,7 +174,9 @@ impl ThisNode<'_> {
         let (Ok(url), Ok(own)) = (Url::parse(url), Url::parse(&self.status.http_url)) else {
             return false;
         };
-        let under = |route| url.path().starts_with(&format!("{}/{route}", own.path().trim_end_matches('/')));
+        let under = |route| {
+            url.path().starts_with(&format!("{}/{route}", own.path().trim_end_matches('/')))
+        };
         let same_host = url.host() == own.host() || (is_local(&url) && is_local(&own));
         same_host
             && url.port_or_known_default() == own.port_or_known_default()

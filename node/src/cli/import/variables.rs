@@ -64,7 +64,9 @@ impl Variables {
             ("workspaceFolder" | "workspaceRoot" | "cwd" | "CLAUDE_PROJECT_DIR", _) => {
                 lossy(workspace)
             }
-            ("workspaceFolderBasename", _) => lossy(workspace.file_name().unwrap_or_default().as_ref()),
+            ("workspaceFolderBasename", _) => {
+                lossy(workspace.file_name().unwrap_or_default().as_ref())
+            }
             ("userHome", _) => lossy(&env::home_dir().context("this user has no home folder")?),
             ("pathSeparator" | "/", _) => "/".into(),
             (_, Some((name, default))) if is_name(name) && default.starts_with('-') => {

@@ -29,10 +29,14 @@ impl Feed {
         listeners.retain(|listener| !listener.queue.is_closed());
         // Nothing is queued after a loss until it is reported, so the report stands at the gap.
         let loses = |listener: &&Listener| {
-            listener.lost.load(Ordering::Relaxed) > 0 || listener.queue.try_send(message.clone()).is_err()
+            listener.lost.load(Ordering::Relaxed) > 0
+                || listener.queue.try_send(message.clone()).is_err()
         };
         let losers = listeners.iter().filter(loses);
-        losers.map(|listener| listener.lost.fetch_add(1, Ordering::Relaxed)).count() as u64
+        losers.fold(0, |count, listener| {
+            listener.lost.fetch_add(1, Ordering::Relaxed);
+            count + 1
+        })
     }
 
     /// The stream ends when the feed is dropped.

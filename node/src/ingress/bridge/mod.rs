@@ -78,7 +78,8 @@ impl Bridges {
             Rejection::bad_request(code::INVALID_REQUEST, "the bridge takes one message at a time")
         })?;
         if let Some(id) = message.request_id() {
-            return mux::with_retry(|| self.request(&call, permit.clone(), &id, message.clone())).await;
+            return mux::with_retry(|| self.request(&call, permit.clone(), &id, message.clone()))
+                .await;
         }
         // The handshake is done already, and the server's requests never reach a caller.
         if message.kind() == Kind::Notification && message.method() != mcp::INITIALIZED {
@@ -125,7 +126,9 @@ impl Bridges {
     async fn bridge(&self, permit: &BridgePermit) -> Result<Arc<Bridge>, Refusal> {
         let open = || Bridge::start(self.router.clone(), permit.clone());
         let bridge = self.bridges.get_or_open(&permit.target().service, open).await;
-        bridge.inspect_err(|why| self.router.telemetry.refused(permit.caller(), Some(permit.target()), why))
+        bridge.inspect_err(|why| {
+            self.router.telemetry.refused(permit.caller(), Some(permit.target()), why)
+        })
     }
 }
 
@@ -157,8 +160,10 @@ async fn greet(mux: &Arc<Mux>, patience: Duration) -> Result<Bytes, Refusal> {
     });
     let reply = timeout(patience, mux.ask(mcp::INITIALIZE, &params)).await.ok().flatten();
     let Some(result) = reply.as_ref().and_then(Message::result) else {
-        let error = reply.as_ref().and_then(|reply| reply.error()?.get("message")).and_then(Raw::as_str);
-        let cause = format!("the bridge's handshake failed: {}", error.as_deref().unwrap_or("no reply"));
+        let error =
+            reply.as_ref().and_then(|reply| reply.error()?.get("message")).and_then(Raw::as_str);
+        let cause =
+            format!("the bridge's handshake failed: {}", error.as_deref().unwrap_or("no reply"));
         mux.control.end(EndReason::Failed.because(&*cause));
         return Err(RefusalKind::Failed.because(cause));
     };

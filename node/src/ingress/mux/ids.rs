@@ -15,7 +15,8 @@ pub fn disguise(request: &Message, key: i64) -> Result<(Message, Original), Pars
     let (id, token, key) = (request.raw_id(), request.progress_token(), key.to_string());
     // Copied, so that they do not keep a large request in memory.
     let copy = |raw: Raw| Bytes::copy_from_slice(raw.bytes());
-    let original = Original { id: id.map(copy).unwrap_or_default(), progress_token: token.map(copy) };
+    let original =
+        Original { id: id.map(copy).unwrap_or_default(), progress_token: token.map(copy) };
     let mut edits: Vec<_> = id.into_iter().chain(token).map(|raw| (raw.span(), &key)).collect();
     Ok((request.edited(&mut edits)?, original))
 }
@@ -24,7 +25,9 @@ pub fn disguise(request: &Message, key: i64) -> Result<(Message, Original), Pars
 pub fn owner(message: &Message) -> Option<Option<i64>> {
     let named = match message.kind() {
         Kind::Response => message.raw_id(),
-        _ => message.progress_token().or_else(|| message.cancels()).or_else(|| subscription(message)),
+        _ => {
+            message.progress_token().or_else(|| message.cancels()).or_else(|| subscription(message))
+        }
     };
     named.map(Raw::as_i64)
 }
@@ -32,7 +35,8 @@ pub fn owner(message: &Message) -> Option<Option<i64>> {
 /// A server's message with the client's own id and token. `None` if the client cannot use it.
 pub fn restore(message: &Message, original: &Original) -> Option<Message> {
     let ids = [message.raw_id(), message.cancels(), subscription(message)];
-    let mut edits: Vec<_> = ids.into_iter().flatten().map(|raw| (raw.span(), &original.id)).collect();
+    let mut edits: Vec<_> =
+        ids.into_iter().flatten().map(|raw| (raw.span(), &original.id)).collect();
     if let Some(token) = message.progress_token() {
         edits.push((token.span(), original.progress_token.as_ref()?));
     }

@@ -77,7 +77,11 @@ impl Mux {
     }
 
     /// Sends a request. Dropping the result before its reply cancels the request.
-    pub async fn call(self: &Arc<Self>, caller: &Caller, request: &Message) -> Result<Exchange, Rejection> {
+    pub async fn call(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: &Message,
+    ) -> Result<Exchange, Rejection> {
         if request.is_ambiguous() {
             let cause = "the request repeats or disguises a key, so its id cannot be mapped";
             return Err(Rejection::bad_request(code::INVALID_REQUEST, cause));
@@ -94,8 +98,13 @@ impl Mux {
             reply,
         };
         self.waiting.lock().insert(key, waiting);
-        let exchange =
-            Exchange { mux: self.clone(), key, noted, replied: Some(replied), _hold: self.control.hold() };
+        let exchange = Exchange {
+            mux: self.clone(),
+            key,
+            noted,
+            replied: Some(replied),
+            _hold: self.control.hold(),
+        };
         if self.input.send(disguised).await.is_err() {
             self.finish(key, &self.control.ended().await.reply(Some(&Id::Integer(key))));
         }
@@ -103,7 +112,11 @@ impl Mux {
     }
 
     /// Sends a request of the node's own, and waits for the reply.
-    pub async fn ask(self: &Arc<Self>, method: &str, params: &serde_json::Value) -> Option<Message> {
+    pub async fn ask(
+        self: &Arc<Self>,
+        method: &str,
+        params: &serde_json::Value,
+    ) -> Option<Message> {
         let request = Message::request(&Id::Integer(0), method, params);
         let mut exchange = self.call(&Caller::Node, &request).await.ok()?;
         loop {
@@ -127,7 +140,8 @@ impl Mux {
         let is_named = |waiting: &Waiting| {
             waiting.caller == *caller && Id::read(Raw::new(&waiting.original.id)) == id
         };
-        let named = only(self.waiting.lock().iter().filter(|(_, w)| is_named(w)).map(|(key, _)| *key));
+        let named =
+            only(self.waiting.lock().iter().filter(|(_, w)| is_named(w)).map(|(key, _)| *key));
         if let Some(key) = named {
             self.cancel(key, "the client cancelled the request");
         }

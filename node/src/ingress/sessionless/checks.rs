@@ -15,15 +15,24 @@ use crate::{
 };
 
 /// The methods that this revision removed. `initialize` would also switch a server's era.
-const REMOVED: [&str; 5] =
-    [mcp::INITIALIZE, mcp::PING, "logging/setLevel", "resources/subscribe", "resources/unsubscribe"];
+const REMOVED: [&str; 5] = [
+    mcp::INITIALIZE,
+    mcp::PING,
+    "logging/setLevel",
+    "resources/subscribe",
+    "resources/unsubscribe",
+];
 
 /// Whether a POST is to be judged by this revision: it says so, or names no revision with sessions.
 pub fn claims(call: &Call, packet: &Packet) -> bool {
     // The TypeScript SDK also negotiates this draft of the first revision.
-    let has_sessions = |version| mcp::SESSION_REVISIONS.contains(&version) || version == "2024-10-07";
+    let has_sessions =
+        |version| mcp::SESSION_REVISIONS.contains(&version) || version == "2024-10-07";
     call.header(mirror::VERSION).is_some_and(|version| !has_sessions(version))
-        || packet.messages.iter().any(|m| m.kind() == Kind::Request && m.meta(meta::VERSION).is_some())
+        || packet
+            .messages
+            .iter()
+            .any(|m| m.kind() == Kind::Request && m.meta(meta::VERSION).is_some())
 }
 
 pub fn sole_message(mut packet: Packet) -> Result<Message, Rejection> {
@@ -34,7 +43,8 @@ pub fn sole_message(mut packet: Packet) -> Result<Message, Rejection> {
 }
 
 pub fn request(call: &Call, request: &Message) -> Result<(), Rejection> {
-    let lacks = |key| Rejection::bad_request(code::INVALID_PARAMS, format!("`_meta` lacks `{key}`"));
+    let lacks =
+        |key| Rejection::bad_request(code::INVALID_PARAMS, format!("`_meta` lacks `{key}`"));
     let version = request.meta(meta::VERSION).and_then(Raw::as_str);
     let version = version.ok_or_else(|| lacks(meta::VERSION))?;
     if !request.meta(meta::CAPABILITIES).is_some_and(Raw::is_object) {
@@ -73,16 +83,22 @@ pub fn params(call: &Call, request: &Message, params: &[Param]) -> Result<(), Re
 fn spells(header: &str, argument: Raw) -> bool {
     let text = mirror::text(argument);
     let number = |text: &str| serde_json::from_str::<f64>(text).ok();
-    header == text || argument.as_str().is_none() && number(&text).is_some_and(|n| number(header) == Some(n))
+    header == text
+        || argument.as_str().is_none() && number(&text).is_some_and(|n| number(header) == Some(n))
 }
 
-fn mirrors(call: &Call, name: &HeaderName, matches: impl Fn(&str) -> bool) -> Result<(), Rejection> {
+fn mirrors(
+    call: &Call,
+    name: &HeaderName,
+    matches: impl Fn(&str) -> bool,
+) -> Result<(), Rejection> {
     let mut values = call.head.headers.get_all(name).iter().peekable();
     values.peek().ok_or_else(|| mismatch(name, "is missing"))?;
     // Only names and parameters have a Base64 form.
     let is_plain = [mirror::VERSION, mirror::METHOD].contains(name);
     values.try_for_each(|value| {
-        let text = if is_plain { value.to_str().ok().map(Into::into) } else { mirror::decode(value) };
+        let text =
+            if is_plain { value.to_str().ok().map(Into::into) } else { mirror::decode(value) };
         match text {
             Some(text) if matches(&text) => Ok(()),
             Some(_) => Err(mismatch(name, "does not match the body")),

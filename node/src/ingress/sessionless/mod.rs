@@ -77,12 +77,18 @@ impl Sessionless {
         mux::with_retry(|| self.attempt(&call, &key, &request)).await
     }
 
-    async fn attempt(&self, call: &Call, key: &Key, request: &Message) -> Result<Response, Rejection> {
+    async fn attempt(
+        &self,
+        call: &Call,
+        key: &Key,
+        request: &Message,
+    ) -> Result<Response, Rejection> {
         let open = || {
             let (router, Key { caller, target, .. }) = (self.router.clone(), key.clone());
             async move {
                 let session = router.open(caller, target.clone(), Era::Sessionless).await?;
-                let schemas = Schemas::new(router.listing(&target).map(|l| l.offer).unwrap_or_default());
+                let schemas =
+                    Schemas::new(router.listing(&target).map(|l| l.offer).unwrap_or_default());
                 let pins = Pins::new(session.control.clone());
                 Ok(Arc::new(Line { mux: Mux::start(session, Strays::Discard), schemas, pins }))
             }
@@ -105,7 +111,8 @@ impl Sessionless {
 
 impl Key {
     fn of(call: &Call) -> Result<Self, Rejection> {
-        let client = call.query("client").or_else(|| call.header("slotmesh-client").map(Into::into));
+        let client =
+            call.query("client").or_else(|| call.header("slotmesh-client").map(Into::into));
         if client.as_ref().is_some_and(|client| client.len() > MAX_CLIENT_KEY) {
             let cause = format!("the client key is longer than {MAX_CLIENT_KEY} bytes");
             return Err(Rejection::bad_request(code::INVALID_REQUEST, cause));

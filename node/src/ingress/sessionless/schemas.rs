@@ -37,7 +37,12 @@ impl Schemas {
     }
 
     /// Checks a call's headers. It is never refused on account of a schema that may be stale.
-    pub async fn check(&self, mux: &Arc<Mux>, call: &Call, request: &Message) -> Result<(), Rejection> {
+    pub async fn check(
+        &self,
+        mux: &Arc<Mux>,
+        call: &Call,
+        request: &Message,
+    ) -> Result<(), Rejection> {
         let Some(tool) = request.name() else { return Ok(()) };
         let settled = match self.params(&tool) {
             Some(params) => checks::params(call, request, &params).is_ok(),

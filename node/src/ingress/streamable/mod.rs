@@ -42,7 +42,11 @@ impl Streamable {
         }
     }
 
-    async fn initialize(self: &Arc<Self>, call: Call, packet: Packet) -> Result<Response, Rejection> {
+    async fn initialize(
+        self: &Arc<Self>,
+        call: Call,
+        packet: Packet,
+    ) -> Result<Response, Rejection> {
         let begins = matches!(&packet.messages[..], [only]
             if only.method() == mcp::INITIALIZE && only.request_id().is_some());
         if !begins {

@@ -82,7 +82,8 @@ impl Streams {
             Some(outlet) if is_handshake => {
                 outlet.is_handshake = true;
                 // The server may be dead already, and the client should learn why.
-                let failed = |end: End| Rejection::new(http::StatusCode::BAD_GATEWAY, end.detailed());
+                let failed =
+                    |end: End| Rejection::new(http::StatusCode::BAD_GATEWAY, end.detailed());
                 self.send(&mut unsent).await.map_err(failed)?;
             }
             _ => self.send(&mut unsent).await.map_err(|end| Rejection::session_ended(&end))?,
@@ -104,7 +105,11 @@ impl Streams {
         Ok(())
     }
 
-    fn expect(self: &Arc<Self>, messages: &[Message], streams: bool) -> Result<Option<Outlet>, Rejection> {
+    fn expect(
+        self: &Arc<Self>,
+        messages: &[Message],
+        streams: bool,
+    ) -> Result<Option<Outlet>, Rejection> {
         let requests = || messages.iter().filter(|message| message.kind() == Kind::Request);
         let ids: Vec<Id> = requests().filter_map(Message::id).collect();
         if ids.is_empty() {
@@ -118,7 +123,8 @@ impl Streams {
         }
         let (sender, outlet) = self.outlet(&mut routes, streams);
         if !routes.closed {
-            let progress_tokens = requests().filter_map(|m| Id::read(m.progress_token()?)).collect();
+            let progress_tokens =
+                requests().filter_map(|m| Id::read(m.progress_token()?)).collect();
             let post = Post { sender, unanswered: ids.len(), progress_tokens, streams };
             routes.posts.insert(outlet.key, post);
             routes.requests.extend(ids.into_iter().map(|id| (id, outlet.key)));
@@ -207,9 +213,9 @@ impl Routes {
         // keeps it ahead of that POST's reply.
         let posts = || self.posts.iter().filter(|(_, post)| post.streams);
         let token = message.progress_token().filter(|_| message.method() == mcp::PROGRESS);
-        let owner = token.and_then(Id::read).and_then(|token| {
-            posts().find(|(_, post)| post.progress_tokens.contains(&token))
-        });
+        let owner = token
+            .and_then(Id::read)
+            .and_then(|token| posts().find(|(_, post)| post.progress_tokens.contains(&token)));
         let post = owner.or_else(|| posts().next()).map(|(key, post)| (*key, post.sender.clone()));
         post.or_else(|| self.standing.clone())
     }

@@ -114,10 +114,12 @@ async fn resolve(address: &Multiaddr) -> Result<Vec<Multiaddr>, String> {
 pub fn describe(error: &DialError) -> String {
     match error {
         DialError::Transport(failures) => {
-            let describe = |(address, error): &(Multiaddr, libp2p::TransportError<std::io::Error>)| {
-                let via = if address::relay_of(address).is_some() { "the relay at " } else { "" };
-                format!("{via}{}: {}", address::socket_of(address), root_cause(error))
-            };
+            let describe =
+                |(address, error): &(Multiaddr, libp2p::TransportError<std::io::Error>)| {
+                    let via =
+                        if address::relay_of(address).is_some() { "the relay at " } else { "" };
+                    format!("{via}{}: {}", address::socket_of(address), root_cause(error))
+                };
             failures.iter().take(3).map(describe).collect::<Vec<_>>().join("; ")
         }
         DialError::WrongPeerId { address, obtained } => {

@@ -113,7 +113,8 @@ impl Conductor {
 
     pub(super) fn is_draining(&self) -> bool {
         let retirement = self.terms.retirement.as_ref().filter(|_| self.terms.replaceable);
-        self.sessions.draining().is_cancelled() || retirement.is_some_and(|r| r.begun.is_cancelled())
+        self.sessions.draining().is_cancelled()
+            || retirement.is_some_and(|r| r.begun.is_cancelled())
     }
 
     async fn drain(&self) -> End {
@@ -141,8 +142,8 @@ impl Conductor {
         let subscriptions = self.live.calls.lock().select(|c| c.subject == Subject::Subscription);
         for id in subscriptions {
             if let Some(closed) = subscription_closed(&id) {
- self.withdraw(&id, closed, Outcome::Ok).await?;
-}
+                self.withdraw(&id, closed, Outcome::Ok).await?;
+            }
         }
         loop {
             let settled = self.settled.notified();
@@ -156,6 +157,7 @@ impl Conductor {
 
 /// The result that tells a client that its subscription ended on purpose.
 fn subscription_closed(id: &Id) -> Option<Message> {
-    let result = format!(r#"{{"resultType":"complete","_meta":{{"{}":{id}}}}}"#, mcp::meta::SUBSCRIPTION);
+    let result =
+        format!(r#"{{"resultType":"complete","_meta":{{"{}":{id}}}}}"#, mcp::meta::SUBSCRIPTION);
     Message::success_raw(id, result.as_bytes()).ok()
 }

@@ -137,7 +137,8 @@ impl Conductor {
                 recorder.close(end, calls.bytes_in, calls.bytes_out);
             }
             let failed = matches!(end.reason, EndReason::Exited | EndReason::Failed);
-            if let Some(suspect) = self.terms.suspect.as_ref().filter(|_| failed && !calls.has_replied)
+            if let Some(suspect) =
+                self.terms.suspect.as_ref().filter(|_| failed && !calls.has_replied)
             {
                 suspect.notify_one();
             }

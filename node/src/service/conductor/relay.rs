@@ -75,7 +75,8 @@ impl Conductor {
         subject: &Subject,
         calls: &Calls,
     ) -> Result<(), (Message, Outcome)> {
-        let refuse = |code, cause: &str, outcome| Err((Message::failure(Some(id), code, cause), outcome));
+        let refuse =
+            |code, cause: &str, outcome| Err((Message::failure(Some(id), code, cause), outcome));
         if let Some(end) = self.live.control.reason() {
             return Err((end.reply(Some(id)), Outcome::Lost));
         }
@@ -96,7 +97,8 @@ impl Conductor {
         }
         gate::admit_request(&self.scope.lock(), request, id, subject)
             .map_err(|reply| (reply, Outcome::Denied))?;
-        if let Some(older) = self.terms.older.as_ref().filter(|_| request.method() == mcp::DISCOVER) {
+        if let Some(older) = self.terms.older.as_ref().filter(|_| request.method() == mcp::DISCOVER)
+        {
             // Some older servers exit on this, and the client is about to fall back on this pipe.
             return Err((older.reply(Some(id)), Outcome::Error));
         }
@@ -105,7 +107,8 @@ impl Conductor {
             return refuse(code::INVALID_REQUEST, cause, Outcome::Error);
         }
         if calls.len() >= MAX_IN_FLIGHT {
-            let cause = format!("over the limit of {MAX_IN_FLIGHT} requests in flight in a session");
+            let cause =
+                format!("over the limit of {MAX_IN_FLIGHT} requests in flight in a session");
             return refuse(code::OVER_QUOTA, &cause, Outcome::OverQuota);
         }
         Ok(())
