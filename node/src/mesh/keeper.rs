@@ -267,7 +267,10 @@ impl Keeper {
     /// Closes idle links that a better one has replaced. Only one of the two nodes does, or each
     /// might close the link that the other keeps.
     async fn tidy(&self) {
-        while self.context.id < self.remote.id {
+        if self.context.id > self.remote.id {
+            return;
+        }
+        loop {
             self.remote.until(|now| (now.links.len() > 1).then_some(())).await;
             sleep(SETTLED).await;
             let now = self.remote.presence();

@@ -1,13 +1,13 @@
 //! Dials a node: QUIC first, then TCP, then its relays, each with a head start on the next.
 
-use std::{collections::BTreeMap, error::Error, io, net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, error::Error, net::IpAddr, time::Duration};
 
 use futures::{
     FutureExt, StreamExt,
     future::{BoxFuture, join_all},
     stream::FuturesUnordered,
 };
-use libp2p::{Multiaddr, PeerId, TransportError, multiaddr::Protocol, swarm::DialError};
+use libp2p::{Multiaddr, PeerId, multiaddr::Protocol, swarm::DialError};
 use tokio::time::{sleep, timeout};
 
 use super::{Network, driver::Command};
