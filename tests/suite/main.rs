@@ -1,10 +1,13 @@
 //! Tests that drive the real binary, one module a topic. They are one program, so they link once.
 
 mod audit;
+mod batches;
 mod bridge;
+mod browsers;
 mod connections;
 mod eviction;
 mod guards;
+mod hub;
 mod isolation;
 mod legacy_sse;
 mod limits;
@@ -12,8 +15,10 @@ mod logging;
 mod metrics;
 mod page;
 mod pipes;
+mod probes;
 mod requests;
 mod secrets;
+mod sessionless;
 mod shutdown;
 mod slots;
 mod soak;
@@ -21,3 +26,4 @@ mod starting;
 mod streams;
 mod traces;
 mod trees;
+mod url;

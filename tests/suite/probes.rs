@@ -1,0 +1,95 @@
+//! What a probe makes of servers of each era, and of odd ones.
+
+use slotmesh_tests::{Scratch, TestNode, Value, assert_contains, json, procfs, rpc, service};
+
+/// A service whose fixture answers these methods with these members, or not at all for `""`.
+fn canned(name: &str, answers: &[(&str, &str)]) -> String {
+    let flags = answers.iter().flat_map(|&(method, members)| ["--canned", method, members]);
+    service(name, &flags.collect::<Vec<_>>(), "")
+}
+
+async fn found(node: &TestNode, name: &str, field: &str) -> Value {
+    let mut listing = node.listing(name).await;
+    assert_eq!(listing["health"], "healthy", "{listing}");
+    listing[field].take()
+}
+
+#[tokio::test]
+async fn a_server_of_either_era_is_healthy() {
+    let config = [
+        service("older", &["--revision", "2024-11-05"], ""),
+        service("newer", &["--era", "sessionless"], ""),
+        service("exits", &["--exit-on-discover"], ""),
+        canned("agrees", &[("server/discover", r#""result":{}"#)]),
+        service("silent", &["--canned", "server/discover", ""], "start_timeout = '1h'"),
+    ];
+    let node = TestNode::start(&config.concat()).await;
+    assert_eq!(found(&node, "older", "revisions").await, json!(["2024-11-05"]));
+    assert_eq!(found(&node, "newer", "revisions").await, json!(["2026-07-28"]));
+    for name in ["exits", "agrees", "silent"] {
+        assert_eq!(found(&node, name, "revisions").await, json!(["2025-11-25"]), "{name}");
+    }
+    assert_contains!(found(&node, "newer", "tools").await, "echo");
+    assert_contains!(node.cli(&["call", "newer", "echo", r#"{"text":"hi"}"#]).await, "hi");
+}
+
+#[tokio::test]
+async fn each_era_is_tried_in_a_process_of_its_own_within_one_slot() {
+    let scratch = Scratch::new();
+    let (record, lock) = (scratch.record(), scratch.path("lock"));
+    let flags = ["--era", "both", "--record", &record.path, "--lock", &lock];
+    let node = TestNode::start(&service("fx", &flags, "slots = 1\nwarm = 0")).await;
+    assert_eq!(found(&node, "fx", "revisions").await, json!(["2025-11-25", "2026-07-28"]));
+    let opening = |pid| rpc::parse(&record.lines_of(pid)[0])["method"].take();
+    let openings: Vec<_> = record.starts().into_iter().map(opening).collect();
+    assert_eq!(openings, ["initialize", "server/discover"]);
+    procfs::ended(record.starts()[1]).await;
+}
+
+#[tokio::test]
+async fn every_page_of_tools_is_read() {
+    let names = ["a", "b", "c", "d", "e"];
+    let tools = names.iter().flat_map(|name| ["--tool", name]);
+    let flags: Vec<_> = ["--no-builtins", "--page", "2"].into_iter().chain(tools).collect();
+    let node = TestNode::start(&service("fx", &flags, "")).await;
+    assert_eq!(found(&node, "fx", "tools").await, json!(names));
+}
+
+#[tokio::test]
+async fn a_server_is_not_judged_by_what_the_node_has_no_use_for() {
+    let bare = r#""result":{"protocolVersion":"2025-03-26","capabilities":{}}"#;
+    let odd = r#""result":{"tools":[{"name":"odd","inputSchema":true,"x":1e999},7,{},{"name":"b"}]}"#;
+    let endless = r#""result":{"tools":[{"name":"again"}],"nextCursor":"same"}"#;
+    let config = [
+        canned("bare", &[("initialize", bare), ("tools/list", "")]),
+        canned("odd", &[("tools/list", odd)]),
+        canned("endless", &[("tools/list", endless)]),
+        canned("shy", &[("tools/list", r#""error":{"code":-32603,"message":"log in first"}"#)]),
+    ];
+    let node = TestNode::start(&config.concat()).await;
+    assert_eq!(found(&node, "bare", "tools").await, json!([]));
+    assert_eq!(found(&node, "odd", "tools").await, json!(["odd", "b"]));
+    assert_eq!(found(&node, "endless", "tools").await, json!(["again"]));
+    assert_eq!(found(&node, "shy", "tools").await, json!([]));
+}
+
+#[tokio::test]
+async fn a_failed_handshake_says_why() {
+    let config = [
+        canned("refuses", &[("initialize", r#""error":{"code":-32603,"message":"no \u001b[1mkey"}"#)]),
+        canned("babbles", &[("initialize", r#""result":{"hello":1}"#)]),
+    ];
+    let node = TestNode::start(&config.concat()).await;
+    assert_contains!(node.listing("refuses").await["reason"], "no \u{fffd}[1mkey");
+    assert_contains!(node.listing("babbles").await["reason"], "names no protocol revision");
+}
+
+#[tokio::test]
+async fn the_sample_server_speaks_both_eras() {
+    let node = TestNode::builder().arg("--demo").start().await;
+    assert_eq!(found(&node, "demo", "tools").await, json!(["add", "echo", "whoami"]));
+    let (session, client) = (node.session("demo").await, node.http.sessionless("demo"));
+    assert_eq!(session.call("add", json!({"a": 2, "b": 3})).await, "5");
+    assert_eq!(client.call("echo", json!({"text": "hi"})).await, "hi");
+    assert_ne!(session.call("whoami", json!({})).await, client.call("whoami", json!({})).await);
+}
