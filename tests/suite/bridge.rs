@@ -99,7 +99,7 @@ async fn a_request_from_the_shared_server_gets_an_error() {
     let node = TestNode::start(&service("fx", &[], "")).await;
     let question = json!({"method": "sampling/createMessage", "params": {}});
     let answer = rpc::parse(rpc::text(&call(&node.http, "ask", question).await));
-    assert_contains!(rpc::error(&answer), "bridge");
+    assert_contains!(rpc::error(&answer), "shared");
 }
 
 #[tokio::test]
