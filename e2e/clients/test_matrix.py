@@ -4,13 +4,11 @@ docs/compatibility.md shows these results; change the two together.
 """
 
 import json
-import re
 from dataclasses import dataclass
 
 import pytest
 
-from clients import python_sdk
-from clients.plan import route
+from clients.plan import follow, route, texts
 from harness import E2E, pair, run
 
 OLD, NEW = "2025-11-25", "2026-07-28"
@@ -50,13 +48,19 @@ SERVERS = {
     ),
 }
 
-# What a client reports when it shares no revision with the server.
-MISMATCH = {
-    ("python", NEW): r"speaks only",
-    ("sdk1", "default"): r"Unsupported protocol version",
-    ("sdk2", "default"): r"Unsupported protocol version",
-    ("sdk2", NEW): r"did not offer pinned protocol version 2026-07-28",
-}
+
+def mismatch(program, mode, transport):
+    """Part of what a client reports when it shares no revision with the server."""
+    match program, mode, transport:
+        case _, "default", _:
+            return f"Unsupported protocol version: {OLD}"
+        case "sdk2", _, _:
+            return f"the server did not offer pinned protocol version {NEW}"
+        case "python", _, "http":
+            return "`everything` speaks only the MCP revisions that have sessions"
+        case "python", _, "connect":
+            # It skips `server/discover`, so it gets the older server's own answer.
+            return "validation errors for ListToolsResult"
 
 
 def cases(*transports):
@@ -78,23 +82,6 @@ def guest(module_nodes):
     return guest
 
 
-def follow(program, mode, way, calls):
-    plan = {
-        "route": way,
-        "mode": mode,
-        "calls": [{"name": name, "arguments": arguments} for name, arguments in calls],
-    }
-    if program == "python":
-        return python_sdk.follow(plan)
-    return json.loads(run(["node", E2E / f"clients/{program}.ts", json.dumps(plan)]).stdout)
-
-
-def texts(report):
-    assert "error" not in report, report["error"]
-    assert not any(result.get("isError") for result in report["results"]), report["results"]
-    return ["".join(part["text"] for part in result["content"]) for result in report["results"]]
-
-
 @pytest.mark.parametrize("name", SERVERS)
 @pytest.mark.parametrize(("program", "mode", "transport"), cases("http", "connect", "sse"))
 def test_a_client_gets_the_best_shared_revision(guest, program, mode, transport, name):
@@ -102,7 +89,6 @@ def test_a_client_gets_the_best_shared_revision(guest, program, mode, transport,
     way = route(guest, transport, f"owner/{name}")
 
     report = follow(program, mode, way, [(server.tool, server.arguments)])
-    print("OBSERVED", program, mode, transport, name, report.get("revision"), report.get("error"))
 
     shared = [revision for revision in CLIENTS[program, mode] if revision in server.revisions]
     if shared:
@@ -110,7 +96,7 @@ def test_a_client_gets_the_best_shared_revision(guest, program, mode, transport,
         assert server.tool in report["tools"]
         assert report["revision"] == shared[0]
     else:
-        assert re.search(MISMATCH[program, mode], report.get("error", "")), report
+        assert mismatch(program, mode, transport) in report.get("error", ""), report
 
 
 @pytest.mark.parametrize(("program", "mode", "transport"), cases("http", "connect"))
@@ -133,3 +119,12 @@ def test_the_nodes_own_server_reaches_every_era(guest, program, mode, transport)
     assert "timezone" in described
     for server, answer in zip(SERVERS.values(), answers, strict=True):
         assert server.answer in answer
+
+
+def test_clients_that_never_send_delete_do_not_use_up_the_slots(guest):
+    way = json.dumps(route(guest, "http", "owner/everything"))
+    visits = 20  # More than the service's 16 slots, and the 12 of them that a partner may hold.
+
+    done = run(["node", E2E / "clients/visits.ts", way, str(visits)])
+
+    assert done.stdout.splitlines() == [f"Echo: visit {n}" for n in range(visits)]

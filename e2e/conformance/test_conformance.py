@@ -2,11 +2,10 @@
 
 import json
 import re
-import subprocess
 
 import pytest
 
-from harness import E2E, pair, run, stop
+from harness import E2E, pair, run, serving
 
 SERVER = ["node", E2E / "conformance/server/main.ts"]
 REQUIREMENTS = E2E / "node_modules/@modelcontextprotocol/conformance/requirements"
@@ -18,10 +17,8 @@ MAY_WARN = {"server-sse-polling"}
 
 @pytest.fixture
 def direct():
-    server = subprocess.Popen([*SERVER, "--http"], stdout=subprocess.PIPE, text=True)
-    with server:
-        yield server.stdout.readline().strip()
-        stop(server)
+    with serving([*SERVER, "--http"]) as url:
+        yield url
 
 
 def front(nodes):

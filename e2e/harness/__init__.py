@@ -2,7 +2,7 @@
 
 from harness.client import McpError, McpSession, Reply, fetch
 from harness.node import LOOPBACK_QUIC, Node, Nodes, pair
-from harness.tools import E2E, ROOT, lacks, run, slotmesh, stop, tool, wait_for
+from harness.tools import E2E, ROOT, lacks, run, serving, slotmesh, stop, tool, wait_for
 
 __all__ = [
     "E2E",
@@ -17,6 +17,7 @@ __all__ = [
     "lacks",
     "pair",
     "run",
+    "serving",
     "slotmesh",
     "stop",
     "tool",

@@ -5,7 +5,8 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -74,6 +75,19 @@ def stop(process: subprocess.Popen[bytes] | subprocess.Popen[str], grace: float 
     except subprocess.TimeoutExpired:
         process.kill()
         return process.wait()
+
+
+@contextmanager
+def serving(command: Sequence[Arg]) -> Iterator[str]:
+    """Runs a server that prints its URL as its first line, and yields that URL."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            url = server.stdout.readline().strip()
+            assert url, f"{command} printed no URL"
+            yield url
+        finally:
+            stop(server)
 
 
 def wait_for(what: str, look: Callable[[], T | None], timeout: float = DEADLINE) -> T:
