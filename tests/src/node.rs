@@ -299,7 +299,9 @@ impl TestNode {
         assert!(self.child.is_none(), "the node is still running");
         let status = eventually("the node to serve", async || self.try_start().await).await;
         let text = |value: &Value| value.as_str().expect("a string").to_owned();
-        self.url = text(&status["http_url"]).trim_end_matches('/').into();
+        if self.url.is_empty() {
+            self.url = text(&status["http_url"]).trim_end_matches('/').into();
+        }
         self.peer_id = text(&status["peer_id"]);
         self.addresses = status["addresses"].as_array().unwrap().iter().map(text).collect();
         self.token = self.cli(&["token"]).await;

@@ -53,7 +53,10 @@ async fn no_route_is_served_without_a_token_or_to_a_foreign_page() {
 async fn the_nodes_own_names_and_the_configured_ones_are_allowed() {
     let config = "[http]\npublic_url = 'https://mcp.example.com'\n\
                   allowed_hosts = ['node.example']\nallowed_origins = ['https://app.example']";
-    let site = Route::Local.serve_with(config, &[], "").await;
+    // A node that has a public URL reports that one, so the first start finds its port.
+    let mut site = Route::Local.serve(&[], "").await;
+    site.owner.write_config(&format!("{config}\n{}", service("fx", &[], "")));
+    site.owner.restart().await;
     let session = site.session().await;
     let ping = || session.post(rpc::request(1, "ping", json!({})));
     let localhost = site.owner.authority().replace("127.0.0.1", "localhost");

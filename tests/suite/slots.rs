@@ -7,8 +7,7 @@ use std::{
 
 use futures::future::join_all;
 use slotmesh_tests::{
-    Route, Scratch, Signal, TestNode, assert_contains, eventually, json, on_both_routes, procfs,
-    service,
+    Route, Scratch, Signal, TestNode, assert_contains, eventually, on_both_routes, procfs, service,
 };
 
 on_both_routes!(
@@ -96,9 +95,13 @@ async fn a_session_takes_the_spare_and_a_new_one_starts(route: Route) {
 async fn a_dead_spare_is_not_given_to_a_session(route: Route) {
     let site = route.serve(&[], "").await;
     let spare = site.owner.spares_become(1).await[0];
+    // While its supervisor is stopped, the node is not told of the death.
+    let supervisor = procfs::Process::read(spare).unwrap().parent;
+    procfs::signal(supervisor, Signal::STOP);
     procfs::signal(spare, Signal::KILL);
     procfs::ended(spare).await;
     let session = site.session().await;
+    procfs::signal(supervisor, Signal::CONT);
     assert_ne!(session.pid(), spare);
     session.assert_works().await;
 }
@@ -145,6 +148,6 @@ async fn spares_that_keep_dying_are_not_restarted_for_ever() {
 
     std::fs::remove_file(fault).unwrap();
     let session = eventually("a session", async || node.open("fx").await.ok()).await;
-    session.call("echo", json!({})).await;
+    session.assert_works().await;
     node.spares_become(1).await;
 }

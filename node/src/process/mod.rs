@@ -34,7 +34,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 pub use self::{
     inspect::{Anomaly, Capacity, leftovers},
     logs::LogLine,
-    procfs::{Usage, own_usage},
+    procfs::{Usage, is_running, own_usage},
     supervisor::{check_containment, supervise_if_asked},
     tree::{Pipes, StartError, Tree},
 };

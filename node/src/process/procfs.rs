@@ -47,6 +47,11 @@ impl Usage {
     }
 }
 
+/// Asks the kernel, which knows of an exit before a supervisor has reported it.
+pub fn is_running(pid: u32) -> bool {
+    Process::find(pid).is_some_and(|process| !process.zombie)
+}
+
 #[derive(Clone, Debug)]
 pub struct Process {
     pub pid: u32,

@@ -84,8 +84,9 @@ impl Tree {
         self.shared.end.wait().await.clone()
     }
 
-    pub fn has_exited(&self) -> bool {
-        self.shared.end.initialized()
+    /// The pid of the server's own process.
+    pub fn pid(&self) -> u32 {
+        self.shared.pid()
     }
 
     pub fn stderr_tail(&self) -> Option<Arc<str>> {

@@ -3,7 +3,10 @@
 use std::{
     convert::Infallible,
     io::{self, IoSlice},
-    sync::Arc,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -20,7 +23,7 @@ use crate::{
     config::{NodeConfig, ServiceSpec},
     message::{LineError, Lines, Packet},
     name::Name,
-    process::{Pipes, Processes, Tree},
+    process::{self, Pipes, Processes, Tree},
     session::{Backend, End, EndReason, SessionId, queue},
 };
 
@@ -29,11 +32,22 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// What a process tree holds from before its spawn until it is reaped.
 pub struct Claim {
-    pub service: Slot,
-    pub node: Slot,
+    service: Slot,
+    node: Slot,
+    /// Set once the server has started.
+    server: OnceLock<u32>,
 }
 
 impl Claim {
+    pub fn new(service: Slot, node: Slot) -> Self {
+        Self { service, node, server: OnceLock::new() }
+    }
+
+    /// Whether the server is gone, though the news may not have reached its session.
+    pub fn has_exited(&self) -> bool {
+        self.server.get().is_some_and(|&pid| !process::is_running(pid))
+    }
+
     pub fn mark_brief(&self) {
         self.service.mark_brief();
         self.node.mark_brief();
@@ -66,6 +80,7 @@ impl Command {
                 return drop(claim);
             }
         };
+        let _ = claim.server.set(tree.pid());
         let adopt = async {
             if session.is_none()
                 && let Ok(id) = adoption.await
@@ -96,9 +111,11 @@ impl Command {
         output: &queue::Sender,
     ) -> End {
         let with_stderr = |end| End { stderr: tree.stderr_tail(), ..end };
+        let input_finished = AtomicBool::new(false);
         let feed = async {
             match self.feed(input, stdin).await {
                 Ok(()) => {
+                    input_finished.store(true, Ordering::Relaxed);
                     sleep(LAST_WORDS).await;
                     End::closed()
                 }
@@ -118,7 +135,11 @@ impl Command {
         };
         tokio::select! {
             end = feed => end,
-            end = self.collect(tree, stdout, output) => end.unwrap_or_else(with_stderr),
+            end = self.collect(tree, stdout, output) => match end {
+                // Exiting is what the end of its input asks of a server.
+                Ok(End { reason: EndReason::Exited, .. }) if input_finished.load(Ordering::Relaxed) => End::closed(),
+                end => end.unwrap_or_else(with_stderr),
+            },
         }
     }
 

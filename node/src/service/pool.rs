@@ -23,7 +23,8 @@ use crate::session::{self, EndReason, Refusal, RefusalKind, Session, SessionId};
 const BURST: Duration = Duration::from_secs(1);
 /// How long the spares that a burst earned are kept.
 const BURST_MEMORY: Duration = Duration::from_secs(60);
-/// After this many spares in a row have died waiting, the service gets no more.
+/// After this many spares in a row have died waiting, the service gets no more, but for one
+/// more try after each new session.
 const MAX_DEATHS: u32 = 3;
 
 /// The node-wide limit on process trees.
@@ -105,10 +106,19 @@ impl State {
 
     fn pop_spare(&mut self) -> Option<Started> {
         self.bury_dead();
-        self.spares.pop_front()
+        loop {
+            let spare = self.spares.pop_front()?;
+            if !spare.claim.upgrade().is_some_and(|claim| claim.has_exited()) {
+                return Some(spare);
+            }
+            spare.mark_brief();
+            spare.session.control.end(EndReason::Exited.because("the spare died waiting"));
+            self.deaths += 1;
+        }
     }
 
     fn note_demand(&mut self) {
+        self.deaths = self.deaths.min(MAX_DEATHS - 1);
         let now = Instant::now();
         if self.last_demand.replace(now).is_some_and(|last| now < last + BURST) {
             (self.earned, self.last_burst) = (self.earned + 1, now);
@@ -155,7 +165,7 @@ impl Pool {
             Some(spare) => spare,
             None => {
                 let Some(service) = self.slots.take().await else { return Ok(None) };
-                self.start(Claim { service, node: self.budget.take().await? })
+                self.start(Claim::new(service, self.budget.take().await?))
             }
         };
         if role == Role::Probe {
@@ -220,7 +230,7 @@ impl Pool {
             && let Some(node) = self.budget.slots.try_take()
             && let Some(service) = self.slots.try_take()
         {
-            state.spares.push_back(self.start(Claim { service, node }));
+            state.spares.push_back(self.start(Claim::new(service, node)));
         }
         [cools, forgets].into_iter().filter(|&at| at > now).min()
     }
