@@ -143,3 +143,33 @@ fn socket_filter(tcp: bool, unix: bool) -> Result<Option<BpfProgram>, BackendErr
         .try_into()
         .map(Some)
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::{
+        io::Errno,
+        net::{self, AddressFamily, SocketFlags, SocketType, ipproto},
+    };
+
+    use super::socket_filter;
+
+    #[test]
+    fn where_landlock_cannot_guard_sockets_they_cannot_be_made() {
+        let confined = std::thread::spawn(|| {
+            seccompiler::apply_filter(&socket_filter(false, false).unwrap().unwrap()).unwrap();
+            let (stream, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
+            let error =
+                |family, kind, protocol| net::socket_with(family, kind, flags, protocol).err();
+            assert_eq!(error(AddressFamily::UNIX, stream, None), Some(Errno::ACCESS));
+            assert_eq!(error(AddressFamily::INET6, stream, None), Some(Errno::ACCESS));
+            assert_eq!(
+                error(AddressFamily::INET, stream, Some(ipproto::MPTCP)),
+                Some(Errno::ACCESS)
+            );
+            assert_eq!(error(AddressFamily::INET, SocketType::DGRAM, None), None);
+            // Runtimes talk to their own children over these.
+            net::socketpair(AddressFamily::UNIX, stream, flags, None).unwrap();
+        });
+        confined.join().unwrap();
+    }
+}

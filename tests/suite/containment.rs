@@ -1,0 +1,166 @@
+//! What `sandbox` and `user` stop. Each attempt is also made without them, where it must succeed.
+
+use std::{
+    fs,
+    net::TcpListener,
+    os::unix::{fs::PermissionsExt, net::UnixListener},
+};
+
+use landlock::{ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr};
+use slotmesh_tests::{
+    Scratch, Session, TestNode, Value, assert_contains, fixture, json, procfs, rpc, service,
+};
+
+const NOBODY: &str = "65534:65534";
+
+fn landlock_has(abi: ABI) -> bool {
+    let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    strict.handle_access(AccessFs::from_all(abi)).is_ok()
+}
+
+/// Returns from a test that this machine cannot run.
+macro_rules! needs {
+    ($met:expr, $what:literal) => {
+        if !$met {
+            return eprintln!("SKIPPED: this test needs {}", $what);
+        }
+    };
+}
+
+async fn run(session: &Session, command: &[&str]) -> Value {
+    rpc::parse(&session.call("run", json!({"command": command})).await)
+}
+
+/// Asserts that the kernel refuses `command` to `contained`, and not to `free`.
+async fn assert_stopped(contained: &Session, free: &Session, command: &[&str]) {
+    let (refused, allowed) = (run(contained, command).await, run(free, command).await);
+    assert_eq!(allowed["status"], 0, "{command:?}: {allowed}");
+    let stderr = refused["stderr"].as_str().unwrap();
+    let denied = stderr.contains("Permission denied") || stderr.contains("not permitted");
+    assert!(denied && refused["status"] != 0, "{command:?}: {refused}");
+}
+
+async fn assert_allowed(session: &Session, command: &[&str]) {
+    let ran = run(session, command).await;
+    assert_eq!(ran["status"], 0, "{command:?}: {ran}");
+}
+
+async fn assert_node_is_out_of_reach(node: &TestNode, contained: &Session, fixture: &str) {
+    let (free, home) = (node.session("free").await, node.home().display().to_string());
+    assert_stopped(contained, &free, &["ls", &home]).await;
+    let files = fs::read_dir(&home).unwrap().flatten().map(|entry| entry.path());
+    let files: Vec<_> = files.filter(|path| path.is_file()).collect();
+    assert!(files.len() >= 2, "the key and the state are in {files:?}");
+    for file in &files {
+        assert_stopped(contained, &free, &["cat", file.to_str().unwrap()]).await;
+    }
+    assert_stopped(contained, &free, &["touch", &format!("{home}/planted")]).await;
+    assert_stopped(contained, &free, &[fixture, "--connect", &format!("{home}/admin.sock")]).await;
+    assert_stopped(contained, &free, &["cat", &format!("/proc/{}/environ", node.pid())]).await;
+}
+
+async fn node_with(settings: &str) -> (TestNode, Session) {
+    let config = service("fx", &[], settings) + &service("free", &[], "");
+    let node = TestNode::builder().config(config).env("LC_ALL", "C").start().await;
+    let session = node.session("fx").await;
+    (node, session)
+}
+
+#[tokio::test]
+async fn a_sandboxed_server_can_neither_read_the_home_nor_use_the_admin_socket() {
+    needs!(landlock_has(ABI::V3), "Landlock as of Linux 6.2");
+    let (node, session) = node_with(r#"sandbox = { read = ["/proc"], tcp = true }"#).await;
+    assert_node_is_out_of_reach(&node, &session, &fixture()).await;
+    assert_contains!(
+        fs::read_to_string(format!("/proc/{}/status", session.pid())).unwrap(),
+        "CapEff:\t0000000000000000"
+    );
+}
+
+#[tokio::test]
+async fn a_sandbox_allows_the_paths_it_names_and_no_others() {
+    needs!(landlock_has(ABI::V3), "Landlock as of Linux 6.2");
+    let (readable, writable, other) = (Scratch::new(), Scratch::new(), Scratch::new());
+    let (read, write) = (json!([readable.path("")]), json!([writable.path("")]));
+    let (node, session) =
+        node_with(&format!("sandbox = {{ read = {read}, write = {write} }}")).await;
+    let free = node.session("free").await;
+    let (given, hidden) = (readable.write("given", "x"), other.write("hidden", "x"));
+    assert_allowed(&session, &["cp", &given, &writable.path("copy")]).await;
+    assert_allowed(&session, &["rm", &writable.path("copy")]).await;
+    assert_stopped(&session, &free, &["truncate", "-s0", &given]).await;
+    assert_stopped(&session, &free, &["cat", &hidden]).await;
+    assert_allowed(&session, &["ln", "-s", &hidden, &writable.path("link")]).await;
+    assert_stopped(&session, &free, &["cat", &writable.path("link")]).await;
+
+    needs!(landlock_has(ABI::V9), "Landlock as of Linux 7.1, for its last part");
+    let _own = UnixListener::bind(writable.path("own.sock")).unwrap();
+    assert_allowed(&session, &[&fixture(), "--connect", &writable.path("own.sock")]).await;
+    assert_stopped(&session, &free, &["sh", "-c", &format!("kill -0 {}", node.pid())]).await;
+}
+
+#[tokio::test]
+async fn a_sandbox_has_tcp_only_if_it_says_so() {
+    needs!(landlock_has(ABI::V3), "Landlock as of Linux 6.2");
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = service("off", &[], "sandbox = {}") + &service("on", &[], "sandbox.tcp = true");
+    let node = TestNode::start(&config).await;
+    let connect = [&*fixture(), "--connect", &listener.local_addr().unwrap().to_string()];
+    assert_stopped(&node.session("off").await, &node.session("on").await, &connect).await;
+}
+
+#[tokio::test]
+async fn a_sandbox_that_would_open_the_home_is_refused() {
+    needs!(landlock_has(ABI::V3), "Landlock as of Linux 6.2");
+    let node = TestNode::start(&service("fx", &[], r#"sandbox.read = ["/"]"#)).await;
+    assert_contains!(node.listing("fx").await["reason"], "would open the node's home");
+}
+
+#[tokio::test]
+async fn a_sandboxed_server_does_not_start_on_a_kernel_without_landlock() {
+    let scratch = Scratch::new();
+    let record = scratch.record();
+    let settings = format!("sandbox.write = {}", json!([scratch.path("")]));
+    let config = service("fx", &["--record", &record.path], &settings);
+    let without = [&*fixture(), "--without-landlock"];
+    let node = TestNode::builder().config(config).prefix(&without).start().await;
+    assert_contains!(node.listing("fx").await["reason"], "the sandbox needs Landlock");
+    assert!(node.open("fx").await.is_err());
+    assert!(record.starts().is_empty());
+}
+
+#[tokio::test]
+async fn a_server_of_another_user_can_neither_read_the_home_nor_use_the_admin_socket() {
+    needs!(rustix::process::geteuid().is_root(), "root, to switch users");
+    let public = Scratch::new();
+    fs::set_permissions(public.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    let program = public.path("fixture");
+    let copied = tokio::process::Command::new("cp").args([&fixture(), &program]).status().await;
+    assert!(copied.unwrap().success());
+    let config = format!("[services.fx]\ncommand = [\"{program}\"]\nuser = \"{NOBODY}\"\n");
+    let config = config + &service("free", &[], "");
+    let node = TestNode::builder().config(config).env("LC_ALL", "C").start().await;
+    // So that the home's own mode is what protects it.
+    fs::set_permissions(node.scratch.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    let session = node.session("fx").await;
+
+    assert_eq!(run(&session, &["id", "-G"]).await["stdout"], "65534\n");
+    assert_eq!(run(&session, &["id", "-u"]).await["stdout"], "65534\n");
+    assert_eq!(rpc::parse(&session.call("env", json!({})).await)["HOME"], Value::Null);
+    assert_node_is_out_of_reach(&node, &session, &program).await;
+    assert_allowed(&session, &["sh", "-c", "echo reopened >/proc/$PPID/fd/2"]).await;
+    let helper = session.call("helper", json!({"kind": "daemon"})).await;
+    session.close().await;
+    procfs::ended(helper.parse().unwrap()).await;
+}
+
+#[tokio::test]
+async fn a_server_does_not_start_as_a_user_that_the_node_cannot_become() {
+    let config = service("unknown", &[], r#"user = "no-such-user""#)
+        + &service("other", &[], r#"user = "54321:54321""#);
+    let root = rustix::process::geteuid().is_root();
+    let unable: &[&str] = if root { &["setpriv", "--bounding-set=-setuid"] } else { &[] };
+    let node = TestNode::builder().config(config).prefix(unable).start().await;
+    assert_contains!(node.listing("unknown").await["reason"], "`no-such-user` does not exist");
+    assert_contains!(node.listing("other").await["reason"], "may not switch to the user");
+}
