@@ -1,0 +1,58 @@
+image:
+  # Build one from deploy/docker/Dockerfile, with your servers added.
+  repository: slotmesh
+  # Empty is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Replicas share no state. Each is a node with a key of its own, and a partner lists them all.
+replicas: 2
+
+# The tables of the same names in slotmesh.toml. Write a secret as "${VAR}", and set it in `envFrom`.
+services: {}
+#  git:
+#    command: [uvx, mcp-server-git]
+#    slots: 8
+partners: {}
+#  acme:
+#    peers: [/dns4/mesh.acme.example/udp/7447/quic-v1/p2p/12D3KooW...]
+#    grants: ["git:git_log"]
+# A token made with `slotmesh token` works on one replica only. These work on all.
+clients: {}
+#  ci:
+#    token: "${CI_TOKEN}"
+
+# Any other table of slotmesh.toml, merged over the chart's own. "${POD_NAME}" is the replica's name.
+config: {}
+#  mesh:
+#    advertise: ["/dns4/${POD_NAME}.mesh.example.com/udp/7447/quic-v1"]
+
+# A Secret with one key file for each replica, named as its pod. Without one, each replica makes its
+# key on its volume, and its peer id is known only once it has run.
+identitySecret: ""
+# A kubernetes.io/tls Secret for the HTTP listener.
+tlsSecret: ""
+
+env: []
+envFrom: []
+#  - secretRef: {name: slotmesh-tokens}
+
+# How long calls in flight get when a replica stops. The pod's grace period follows from it.
+drainSeconds: 20
+
+storage:
+  size: 2Gi
+  # Empty is the cluster's default.
+  className: ""
+
+# Leave room for `slots` servers of each service.
+resources:
+  requests:
+    cpu: 100m
+    memory: 512Mi
+
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}

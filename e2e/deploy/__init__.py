@@ -1,0 +1,1 @@
+"""Checks the files in deploy/, and runs real nodes from them."""

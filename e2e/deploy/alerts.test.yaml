@@ -1,0 +1,35 @@
+# For `promtool test rules`. The service `busy` works hard and is well; each other has one fault.
+rule_files: [../../deploy/prometheus/alerts.yaml]
+
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'slotmesh_processes{service="busy"}', values: 10+0x60}
+      - {series: 'slotmesh_sessions{service="busy"}', values: 8+0x60}
+      - {series: 'slotmesh_spares{service="busy"}', values: 1+0x60}
+      - {series: 'slotmesh_spawns_total{service="busy"}', values: 0+100x60}
+      - {series: 'slotmesh_exits_total{service="busy",reason="closed"}', values: 0+100x60}
+      - {series: 'slotmesh_exits_total{service="busy",reason="idle"}', values: 0+0x60}
+      - {series: 'slotmesh_refusals_total{service="busy",reason="full"}', values: 0+0x56 3+0x3}
+      - {series: 'slotmesh_refusals_total{service="busy",reason="forbidden"}', values: 0+1x60}
+      - {series: 'slotmesh_service_healthy{service="busy"}', values: 1+0x58 0 0}
+      - {series: 'slotmesh_partner_online{partner="near"}', values: 1+0x55 0+0x4}
+
+      - {series: 'slotmesh_processes{service="stuck"}', values: 6+0x60}
+      - {series: 'slotmesh_sessions{service="stuck"}', values: 0+0x60}
+      - {series: 'slotmesh_spares{service="stuck"}', values: 1+0x60}
+      - {series: 'slotmesh_spawns_total{service="hoarded"}', values: 0+1x60}
+      - {series: 'slotmesh_exits_total{service="hoarded",reason="closed"}', values: 2+0x60}
+      - {series: 'slotmesh_refusals_total{service="small",reason="full"}', values: 0+1x60}
+      - {series: 'slotmesh_service_healthy{service="broken"}', values: 0+0x60}
+      - {series: 'slotmesh_partner_online{partner="gone"}', values: 0+0x60}
+
+    promql_expr_test:
+      - expr: count by (alertname, service, partner) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="SlotmeshProcessesAboveBaseline",service="stuck"}', value: 1}
+          - {labels: '{alertname="SlotmeshSpawnsWithoutExits",service="hoarded"}', value: 1}
+          - {labels: '{alertname="SlotmeshPoolFull",service="small"}', value: 1}
+          - {labels: '{alertname="SlotmeshProbeFailing",service="broken"}', value: 1}
+          - {labels: '{alertname="SlotmeshPartnerOffline",partner="gone"}', value: 1}

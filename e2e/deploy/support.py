@@ -1,0 +1,53 @@
+"""What it takes to run a container's config on this machine, and a server that is slow."""
+
+import json
+import os
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+
+from harness import ROOT, run, slotmesh, tool
+
+DEPLOY = ROOT / "deploy"
+
+
+def localized(text: str, replacements: Mapping[str, object]) -> str:
+    """`text` with its paths and addresses replaced, in order. Each must be there."""
+    for old, new in replacements.items():
+        assert old in text, f"{old!r} is not in:\n{text}"
+        text = text.replace(old, str(new))
+    return text
+
+
+def free_port(kind: socket.SocketKind = socket.SOCK_STREAM) -> int:
+    with socket.socket(socket.AF_INET, kind) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def image_path() -> dict[str, str]:
+    """A PATH on which `slotmesh` is the binary under test, as it is in the image."""
+    return {"PATH": f"{Path(slotmesh()).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def peer_id(key_file: Path) -> str:
+    """Makes a key, and returns its peer id."""
+    key_file.parent.mkdir(parents=True, exist_ok=True)
+    return run([slotmesh(), "id", "--key-file", key_file]).stdout.strip()
+
+
+def certificate(cert: Path, key: Path) -> None:
+    """Makes a self-signed certificate for localhost."""
+    key_type = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
+    run(
+        [tool("openssl"), "req", "-x509", *key_type, *names, "-out", str(cert), "-keyout", str(key)]
+    )
+
+
+def slow_service(seconds: int, started: Path) -> str:
+    """The sample server as `slow`. A call that says "slowly" creates `started`, then waits."""
+    delay = f'case $line in *slowly*) touch "$1"; sleep {seconds};; esac'
+    script = f'while read -r line; do {delay}; printf "%s\\n" "$line"; done | "$0" sample-server'
+    command = ["sh", "-c", script, slotmesh(), str(started)]
+    return f"[services.slow]\ncommand = {json.dumps(command)}\n"

@@ -1,0 +1,115 @@
+"""The Helm chart: what it renders, and real replicas started from that."""
+
+import json
+import socket
+import ssl
+import tomllib
+import urllib.request
+
+import pytest
+import yaml
+
+from deploy.support import DEPLOY, certificate, free_port, image_path, localized, peer_id
+from harness import McpSession, fetch, run, tool, wait_for
+
+CHART = DEPLOY / "helm/slotmesh"
+TOKEN = "a-token-for-every-replica"
+
+
+@pytest.fixture
+def render(tmp_path):
+    """Lints the chart with these values, and returns its pod template and its config file."""
+
+    def render(**values):
+        file = tmp_path / "values.json"
+        file.write_text(json.dumps(values))
+        run([tool("helm"), "lint", "--strict", CHART, "--values", file])
+        text = run([tool("helm"), "template", "t", CHART, "-n", "mcp", "--values", file]).stdout
+        objects = {found["kind"]: found for found in yaml.safe_load_all(text)}
+        pod = objects["StatefulSet"]["spec"]["template"]
+        return pod, objects["ConfigMap"]["data"]["slotmesh.toml"]
+
+    return render
+
+
+def start_replica(nodes, ordinal, config, mounts):
+    """Starts a replica on loopback. Returns it, and its mesh address."""
+    mesh = f"/ip4/127.0.0.1/udp/{free_port(socket.SOCK_DGRAM)}"
+    pod = "/dns4/${POD_NAME}.t-slotmesh-mesh.mcp.svc"
+    addresses = {
+        "0.0.0.0:7448": "127.0.0.1:0",
+        "0.0.0.0:7449": "127.0.0.1:0",
+        "/ip4/0.0.0.0/udp/7447": mesh,
+        "/ip4/0.0.0.0/tcp/7447": "/ip4/127.0.0.1/tcp/0",
+        f"{pod}/udp/7447": mesh,
+        f',"{pod}/tcp/7447"': "",
+    }
+    config = localized(config, addresses | mounts)
+    env = {"POD_NAME": f"t-slotmesh-{ordinal}", "CI_TOKEN": TOKEN} | image_path()
+    node = nodes.start(env["POD_NAME"], config=config, http=None, p2p=[], env=env)
+    return node, f"{mesh}/quic-v1/p2p/{node.peer_id}"
+
+
+def probe_paths(pod):
+    [container] = pod["spec"]["containers"]
+    kinds = ("startup", "liveness", "readiness")
+    return [container[f"{kind}Probe"]["httpGet"]["path"] for kind in kinds]
+
+
+def test_the_defaults_start_a_node_that_passes_its_probes(nodes, render):
+    pod, config = render()
+    node, _ = start_replica(nodes, 0, config, {})
+    assert [fetch(node.url(path)).status for path in probe_paths(pod)] == [200] * 3
+
+
+def test_replicas_have_their_own_identities_and_one_config(nodes, render, tmp_path):
+    keys, partner_key = tmp_path / "identity", tmp_path / "partner.key"
+    ids = [peer_id(keys / f"t-slotmesh-{ordinal}") for ordinal in (0, 1)]
+    demo = {"command": ["slotmesh", "sample-server"], "slots": 3, "env": {"A": '<"é">'}}
+    _, config = render(
+        identitySecret="keys",
+        services={"demo.v1": demo},
+        partners={"acme": {"peers": [f"/p2p/{peer_id(partner_key)}"], "grants": ["demo.v1"]}},
+        clients={"ci": {"token": "${CI_TOKEN}"}},
+    )
+    assert tomllib.loads(config)["services"] == {"demo.v1": demo}
+    mounts = {"/etc/slotmesh/identity": keys}
+    replicas = [start_replica(nodes, ordinal, config, mounts) for ordinal in (0, 1)]
+    assert [node.peer_id for node, _ in replicas] == ids
+
+    for node, _ in replicas:
+        with McpSession(node.url("/mcp/demo.v1"), TOKEN) as session:
+            assert session.call("echo", {"text": "hello"}) == "hello"
+        host = {"Host": "t-slotmesh.mcp.svc:7448"}
+        assert fetch(node.url("/metrics"), token=TOKEN, headers=host).status == 200
+
+    peers = json.dumps([address for _, address in replicas])
+    config = f'[mesh]\nkey_file = "{partner_key}"\n[partners.fleet]\npeers = {peers}\n'
+    acme = nodes.start("acme", config=config)
+    wait_for("both replicas", lambda: all(n["online"] for n in acme.json("partners")[0]["nodes"]))
+    for node, _ in replicas:
+        with acme.session("fleet/demo.v1") as session:
+            assert session.call("echo", {"text": "hello"}) == "hello"
+        assert node.stop() == 0
+
+
+def test_with_a_tls_secret_the_probes_use_https(nodes, render, tmp_path):
+    certificate(tmp_path / "tls.crt", tmp_path / "tls.key")
+    pod, config = render(tlsSecret="cert")
+    [container] = pod["spec"]["containers"]
+    assert container["readinessProbe"]["httpGet"]["scheme"] == "HTTPS"
+    assert "/etc/slotmesh/tls" in [mount["mountPath"] for mount in container["volumeMounts"]]
+    node, _ = start_replica(nodes, 0, config, {"/etc/slotmesh/tls": tmp_path})
+    trust = urllib.request.HTTPSHandler(
+        context=ssl.create_default_context(cafile=tmp_path / "tls.crt")
+    )
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
+    assert node.http_url.startswith("https://")
+    assert [opener.open(node.url(path)).status for path in probe_paths(pod)] == [200] * 3
+
+
+def test_a_new_config_replaces_the_pods_and_the_grace_period_covers_the_drain(render):
+    (before, _), (after, config) = render(), render(drainSeconds=300)
+    assert before["metadata"]["annotations"] != after["metadata"]["annotations"]
+    assert tomllib.loads(config)["node"]["drain_timeout"] == "300s"
+    assert after["spec"]["terminationGracePeriodSeconds"] > 300 + 5 + 4

@@ -1,0 +1,110 @@
+"""Calls through real nginx, configured by deploy/nginx."""
+
+import getpass
+import grp
+import http.client
+import json
+import os
+import socket
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+
+import pytest
+
+from deploy.support import DEPLOY, certificate, free_port, localized, slow_service
+from harness import Reply, run, stop, tool, wait_for
+
+READ_TIMEOUT = 4
+SILENCE = 3 * READ_TIMEOUT
+
+
+class Proxied:
+    """A session with the slow server, through nginx."""
+
+    def __init__(self, url, token, cert):
+        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=cert))
+        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+        self.url = url
+        self.headers = {
+            "Authorization": f"Bearer {token}",
+            "Accept": "application/json, text/event-stream",
+            "Content-Type": "application/json",
+        }
+        client = {"name": "e2e", "version": "1"}
+        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
+        reply = self.post(id=0, method="initialize", params=hello)
+        self.headers["Mcp-Session-Id"] = reply.headers["Mcp-Session-Id"]
+        self.post(method="notifications/initialized")
+
+    def post(self, **message):
+        body = json.dumps({"jsonrpc": "2.0", **message}).encode()
+        with self.opener.open(urllib.request.Request(self.url, body, self.headers), None, 120) as r:
+            return Reply(r.status, r.headers, r.read().decode())
+
+    def echo(self, text):
+        params = {"name": "echo", "arguments": {"text": text}}
+        [reply] = self.post(id=1, method="tools/call", params=params).messages()
+        return reply["result"]["content"][0]["text"]
+
+
+@pytest.fixture
+def behind_nginx(nodes, tmp_path):
+    """Starts a node with this `keep_alive`, and nginx with a short timeout in front of it."""
+    running = []
+
+    def start(keep_alive, target):
+        port, cert, key = free_port(), tmp_path / "tls.crt", tmp_path / "tls.key"
+        certificate(cert, key)
+        settings = f'[http]\npublic_url = "https://localhost:{port}"\nkeep_alive = "{keep_alive}"\n'
+        config = settings + slow_service(SILENCE, tmp_path / "started")
+        upstream = f"127.0.0.1:{free_port()}"
+        node = nodes.start("node", config=config, http=upstream, args=["--demo"])
+        site = localized(
+            (DEPLOY / "nginx/slotmesh.conf").read_text(),
+            {
+                "127.0.0.1:7448": upstream,
+                "listen 443": f"listen 127.0.0.1:{port}",
+                "/etc/nginx/tls/mcp.example.com.crt": cert,
+                "/etc/nginx/tls/mcp.example.com.key": key,
+                "proxy_read_timeout 60s": f"proxy_read_timeout {READ_TIMEOUT}s",
+            },
+        )
+        kinds = ("client_body", "proxy", "fastcgi", "scgi", "uwsgi")
+        spool = "".join(f"{kind}_temp_path {tmp_path / kind};" for kind in kinds)
+        (tmp_path / "nginx.conf").write_text(
+            f"user {getpass.getuser()} {grp.getgrgid(os.getgid()).gr_name};\n"
+            f"daemon off; master_process off; pid {tmp_path / 'nginx.pid'}; events {{}}\n"
+            f"http {{ access_log off; {spool}\n{site}}}"
+        )
+        command = [tool("nginx"), "-e", "stderr", "-c", tmp_path / "nginx.conf"]
+        run([*command, "-t"])
+        running.append(subprocess.Popen(command))
+        wait_for("nginx to listen", lambda: accepts(port))
+        wait_for("the probes", lambda: all(s["health"] == "healthy" for s in node.json("list")))
+        return Proxied(node.url(f"/mcp/{target}"), node.token(), cert)
+
+    yield start
+    for nginx in running:
+        stop(nginx)
+
+
+def accepts(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_silent_call_outlasts_the_proxys_timeout(behind_nginx):
+    assert behind_nginx("500ms", "slow").echo("slowly") == "slowly"
+
+
+def test_it_is_the_keep_alive_comments_that_save_it(behind_nginx):
+    session = behind_nginx("1h", "slow")
+    with pytest.raises((urllib.error.HTTPError, http.client.IncompleteRead)):
+        session.echo("slowly")
+
+
+def test_a_message_over_nginxs_default_size_passes(behind_nginx):
+    text = "x" * (3 << 20)
+    assert behind_nginx("500ms", "demo").echo(text) == text
