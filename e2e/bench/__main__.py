@@ -9,6 +9,7 @@ target does not.
 import argparse
 import os
 import resource
+import signal
 import sys
 from pathlib import Path
 
@@ -64,6 +65,8 @@ def main() -> None:
         tools.install(peers, release=not chosen.quick)
         os.execvp(UNSHARE[0], [*UNSHARE, sys.executable, "-m", "bench", *sys.argv[1:]])
 
+    # A namespace's first process ignores the signals that it has no handler for.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     run(["ip", "link", "set", "lo", "up"])
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

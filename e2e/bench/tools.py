@@ -34,13 +34,14 @@ def install(peers: Iterable[str], *, release: bool) -> None:
         else:
             _build(CARGO, "install", "--locked", "--root", root, package)
 
-    manifest, target = E2E / "bench/load/Cargo.toml", CACHE / "load"
-    flags = ["--release"] if release else []
-    _build(
-        CARGO, "build", "--examples", "--manifest-path", manifest, "--target-dir", target, *flags
-    )
-    built = target / ("release" if release else "debug") / "examples/bench-load"
-    os.environ["SLOTMESH_BENCH_LOAD"] = str(built)
+    if not os.environ.get("SLOTMESH_BENCH_LOAD"):
+        manifest, target = E2E / "bench/load/Cargo.toml", CACHE / "load"
+        flags = ["--release"] if release else []
+        _build(
+            CARGO, "build", "--examples", "--manifest-path", manifest, "--target-dir", target, *flags
+        )
+        built = target / ("release" if release else "debug") / "examples/bench-load"
+        os.environ["SLOTMESH_BENCH_LOAD"] = str(built)
 
     if not os.environ.get("SLOTMESH_BIN"):
         _build(CARGO, "build", "--release", "--locked", "--package", "slotmesh")
