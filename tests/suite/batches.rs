@@ -5,6 +5,7 @@ use slotmesh_tests::{Reply, Route, Scratch, Value, json, on_both_routes, rpc};
 on_both_routes!(
     a_batch_reaches_the_server_line_by_line_and_is_answered_as_one,
     a_crash_leaves_no_request_of_a_batch_unanswered,
+    a_crash_answers_the_requests_that_were_not_sent_yet,
     a_servers_batch_is_taken_apart
 );
 
@@ -55,4 +56,15 @@ async fn a_servers_batch_is_taken_apart(route: Route) {
     let messages = [log, rpc::response(&json!(1), json!({}))];
     let write = rpc::call(1, "write", json!({"chunks": [format!("{}\n", json!(messages))]}));
     assert_eq!(site.session().await.post(write).reply().await.messages(), messages);
+}
+
+async fn a_crash_answers_the_requests_that_were_not_sent_yet(route: Route) {
+    let site = route.serve(&REVISION, "").await;
+    let large = (1..20).map(|id| rpc::call(id, "echo", json!({"text": "x".repeat(300_000)})));
+    let batch: Value =
+        [rpc::call(0, "exit", json!({"status": 3}))].into_iter().chain(large).collect();
+    let replies = replies(&site.session().await.post(batch).reply().await);
+    let mut ids: Vec<_> = replies.iter().filter_map(|reply| reply["id"].as_u64()).collect();
+    ids.sort_unstable();
+    assert_eq!(ids, Vec::from_iter(0..20));
 }

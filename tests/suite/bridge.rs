@@ -165,3 +165,27 @@ async fn a_service_can_turn_its_bridge_off() {
     }
     node.session("fx").await.assert_works().await;
 }
+
+#[tokio::test]
+async fn a_server_that_cancels_its_own_request_cancels_no_callers() {
+    let node = TestNode::start(&service("fx", &[], "")).await;
+    let cancel =
+        r#"{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":$ID}}"#;
+    let reply = r#"{"jsonrpc":"2.0","id":$ID,"result":{"kept":true}}"#;
+    let response = call(&node.http, "write", json!({"chunks": [cancel, "\n", reply, "\n"]})).await;
+    assert_eq!(response["result"]["kept"], true);
+}
+
+#[tokio::test]
+async fn a_call_whose_token_is_revoked_gets_an_error() {
+    let scratch = Scratch::new();
+    let gate = scratch.gate("never");
+    let node = TestNode::start(&service("fx", &[], "")).await;
+    let caller = node.client("other").await;
+    let revoke = async {
+        gate.reached().await;
+        node.cli(&["token", "other", "--revoke"]).await;
+    };
+    let (response, ()) = tokio::join!(call(&caller, "wait", json!({"gate": gate.path})), revoke);
+    assert_contains!(rpc::error(&response), "revoked");
+}

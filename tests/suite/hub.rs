@@ -55,7 +55,8 @@ async fn finding_ranks_local_and_partner_tools_and_starts_no_process() {
     let (owner, guest) = tokio::join!(TestNode::start(&theirs), TestNode::start(&ours));
     pair(&owner, &guest, &["--service", "tracker:listIssues"]).await;
     let spawns = async || {
-        let metrics = [owner.http.get("/metrics").reply().await, guest.http.get("/metrics").reply().await];
+        let metrics =
+            [owner.http.get("/metrics").reply().await, guest.http.get("/metrics").reply().await];
         let lines = metrics.iter().flat_map(|reply| reply.body.lines());
         lines.filter(|line| line.starts_with("slotmesh_spawns_total")).collect::<String>()
     };
@@ -73,7 +74,8 @@ async fn finding_ranks_local_and_partner_tools_and_starts_no_process() {
     ] {
         assert_eq!(find(&hub, arguments.clone()).await, expected, "{arguments}");
     }
-    let described = hub.call("describe_tool", json!({"service": "owner/tracker", "tool": "listIssues"}));
+    let described =
+        hub.call("describe_tool", json!({"service": "owner/tracker", "tool": "listIssues"}));
     assert_eq!(rpc::parse(&described.await)["description"], "Shows open tickets");
     let hidden = json!({"service": "owner/tracker", "tool": "close_issue"});
     assert_contains!(tool_error(&hub, "describe_tool", hidden.clone()).await, "lists no tool");
@@ -83,7 +85,8 @@ async fn finding_ranks_local_and_partner_tools_and_starts_no_process() {
 
 #[tokio::test]
 async fn other_peoples_text_is_bounded_and_plain() {
-    let schema = json!({"properties": {"description": {"description": "a\u{202e}b", "enum": ["x\ny"]}}});
+    let schema =
+        json!({"properties": {"description": {"description": "a\u{202e}b", "enum": ["x\ny"]}}});
     let tools = json!([
         {"name": "loud", "description": format!("\u{1b}[2J{}", "x".repeat(20_000)), "inputSchema": schema},
         {"name": "huge", "inputSchema": {"enum": ["x".repeat(70_000)]}},
@@ -104,7 +107,8 @@ async fn other_peoples_text_is_bounded_and_plain() {
 
 #[tokio::test]
 async fn a_token_finds_and_calls_only_its_targets() {
-    let node = TestNode::start(&[service("open", &[], ""), service("shut", &[], "")].concat()).await;
+    let node =
+        TestNode::start(&[service("open", &[], ""), service("shut", &[], "")].concat()).await;
     let token = node.cli(&["token", "narrow", "--target", "open"]).await;
     let hub = node.http.with_token(&token).session("").await;
     assert_eq!(find(&hub, json!({"query": "whoami"})).await, ["open whoami"]);
@@ -151,7 +155,10 @@ async fn any_era_of_client_calls_any_era_of_service(route: Route) {
         assert_eq!(result, expected);
 
         let whoami = calling(site.target, "whoami", json!({}));
-        assert_eq!(newer.call("call_tool", whoami.clone()).await, newer.call("call_tool", whoami).await);
+        assert_eq!(
+            newer.call("call_tool", whoami.clone()).await,
+            newer.call("call_tool", whoami).await
+        );
         let tools = newer.request("tools/list", json!({})).await["result"]["tools"].take();
         let names: Vec<_> = tools.as_array().unwrap().iter().map(|tool| &tool["name"]).collect();
         assert_eq!(names, ["call_tool", "describe_tool", "find_tools"]);
@@ -187,7 +194,10 @@ async fn arguments_and_content_keep_their_bytes(route: Route) {
     let hub = site.front().session("").await;
     let exact = r#"{"n":98765432109876543210987,"x":1.10}"#;
     let call = rpc::call(1, "call_tool", calling(site.target, "line", json!("EXACT"))).to_string();
-    assert_contains!(rpc::text(&hub.post(call.replace("\"EXACT\"", exact)).reply().await.json()), exact);
+    assert_contains!(
+        rpc::text(&hub.post(call.replace("\"EXACT\"", exact)).reply().await.json()),
+        exact
+    );
 
     let content = r#""content":[{"type":"hologram","depth":1.10}]"#;
     let result = format!(r#"{{{content},"structuredContent":{exact},"isError":true}}"#);

@@ -58,7 +58,8 @@ async fn every_page_of_tools_is_read() {
 #[tokio::test]
 async fn a_server_is_not_judged_by_what_the_node_has_no_use_for() {
     let bare = r#""result":{"protocolVersion":"2025-03-26","capabilities":{}}"#;
-    let odd = r#""result":{"tools":[{"name":"odd","inputSchema":true,"x":1e999},7,{},{"name":"b"}]}"#;
+    let odd =
+        r#""result":{"tools":[{"name":"odd","inputSchema":true,"x":1e999},7,{},{"name":"b"}]}"#;
     let endless = r#""result":{"tools":[{"name":"again"}],"nextCursor":"same"}"#;
     let config = [
         canned("bare", &[("initialize", bare), ("tools/list", "")]),
@@ -76,7 +77,10 @@ async fn a_server_is_not_judged_by_what_the_node_has_no_use_for() {
 #[tokio::test]
 async fn a_failed_handshake_says_why() {
     let config = [
-        canned("refuses", &[("initialize", r#""error":{"code":-32603,"message":"no \u001b[1mkey"}"#)]),
+        canned(
+            "refuses",
+            &[("initialize", r#""error":{"code":-32603,"message":"no \u001b[1mkey"}"#)],
+        ),
         canned("babbles", &[("initialize", r#""result":{"hello":1}"#)]),
     ];
     let node = TestNode::start(&config.concat()).await;

@@ -10,6 +10,8 @@ on_both_routes!(
     messages_wait_for_a_stream,
     messages_that_wait_are_bounded,
     a_dropped_connection_does_not_cancel_a_call,
+    a_call_behind_messages_that_have_no_stream_does_not_hang,
+    an_error_with_no_id_is_not_taken_for_a_reply,
 );
 
 async fn ask(session: &Session, method: &str, params: Value) -> (Value, Response) {
@@ -149,4 +151,22 @@ async fn a_dropped_connection_does_not_cancel_a_call(route: Route) {
     session.assert_works().await;
     let lines = record.lines_of(session.pid());
     assert!(!lines.iter().any(|line| line.contains("notifications/cancelled")), "{lines:?}");
+}
+
+async fn a_call_behind_messages_that_have_no_stream_does_not_hang(route: Route) {
+    let site = route.serve_with("[node]\nstall_timeout = '2s'", &[], "").await;
+    let flood = rpc::call(1, "flood", json!({"count": 1100, "bytes": 1}));
+    let session = site.session().await;
+    let reply = session.post(flood).header("accept", "application/json").reply().await;
+    assert_eq!(reply.json()["id"], 1);
+    assert!(session.has_ended().await);
+}
+
+async fn an_error_with_no_id_is_not_taken_for_a_reply(route: Route) {
+    let site = route.serve(&[], "").await;
+    let stray = json!({"jsonrpc": "2.0", "id": null, "error": {"code": -32700, "message": "?"}});
+    let messages = [stray, rpc::response(&json!(1), json!({}))];
+    let chunks = messages.each_ref().map(|message| format!("{message}\n"));
+    let write = rpc::call(1, "write", json!({"chunks": chunks}));
+    assert_eq!(site.session().await.post(write).reply().await.messages(), messages);
 }

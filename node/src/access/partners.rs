@@ -119,7 +119,14 @@ impl State {
 
 /// Granting something again replaces its expiry.
 fn add(grants: &mut Vec<Grant>, new: Grant) {
-    grants.retain(|old| old.service != new.service || old.scope != new.scope);
+    grants.retain_mut(|old| match (&mut old.scope, &new.scope) {
+        _ if old.service != new.service => true,
+        (Scope::Only(globs), Scope::Only(items)) => {
+            globs.retain(|glob| !items.contains(glob));
+            !globs.is_empty()
+        }
+        (old, new) => old != new,
+    });
     let by_tool = |grant: &Grant| grant.scope != Scope::All;
     let twin = grants.iter_mut().find(|old| {
         old.service == new.service && old.expires == new.expires && by_tool(old) && by_tool(&new)
@@ -137,18 +144,14 @@ fn remove(grants: &mut Vec<Grant>, gone: &Grant) -> Result<(), ChangeError> {
         _ if grant.service != gone.service => true,
         (_, Scope::All) => false,
         (Scope::All, _) => true,
-        (Scope::Only(globs), Scope::Only(items)) => {
-            globs.retain(|glob| !items.contains(glob));
+        (Scope::Only(globs), gone) => {
+            globs.retain(|glob| !gone.covers(glob));
             !globs.is_empty()
         }
     });
     let items = if let Scope::Only(items) = &gone.scope { &items[..] } else { &[] };
     let covers = |grant: &&Grant| {
-        let allows = |item: &String| match item.contains('/') {
-            true => grant.scope.allows_method(item),
-            false => grant.scope.allows_tool(item),
-        };
-        grant.service == gone.service && items.iter().any(allows)
+        grant.service == gone.service && items.iter().any(|item| grant.scope.covers(item))
     };
     match grants.iter().find(covers) {
         Some(wider) => Err(ChangeError::Precondition(format!(
@@ -156,5 +159,35 @@ fn remove(grants: &mut Vec<Grant>, gone: &Grant) -> Result<(), ChangeError> {
         ))),
         None if *grants == before => Err(ChangeError::NotFound(format!("`{gone}` is not granted"))),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn grants(written: &[&str]) -> Vec<Grant> {
+        written.iter().map(|grant| grant.parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn granting_a_tool_again_gives_it_the_new_expiry() {
+        let (mut granted, expiring) = (grants(&["git:a,b"]), "git:a@2100-01-01T00:00:00Z");
+        add(&mut granted, expiring.parse().unwrap());
+        assert_eq!(granted, grants(&["git:b", expiring]));
+    }
+
+    #[test]
+    fn removing_a_glob_removes_what_it_matches() {
+        let mut granted = grants(&["git:git_diff*,git_diff_staged,git_log"]);
+        remove(&mut granted, &"git:git_diff*".parse().unwrap()).unwrap();
+        assert_eq!(granted, grants(&["git:git_log"]));
+    }
+
+    #[test]
+    fn a_removal_that_would_change_nothing_is_an_error() {
+        for (granted, gone) in [("git", "git:a"), ("git:a*", "git:ab"), ("git", "docs")] {
+            assert!(remove(&mut grants(&[granted]), &gone.parse().unwrap()).is_err(), "{gone}");
+        }
     }
 }

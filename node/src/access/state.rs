@@ -125,6 +125,12 @@ impl State {
                 return Err(ChangeError::stored_already("partner", name));
             }
         }
+        let admin_token = config.admin.token.as_ref();
+        if let Some(name) = admin_token.and_then(|token| self.client_with(token.expose())) {
+            return Err(ChangeError::Precondition(format!(
+                "`admin.token` is the token of the client `{name}`: give it one of its own"
+            )));
+        }
         for (name, client) in &config.clients {
             let reused = self.client_with(client.token.expose()).is_some();
             if self.clients.insert(name.clone(), client.clone()).is_some() || reused {

@@ -125,7 +125,12 @@ impl Client {
         loop {
             let line = match output.recv().await {
                 Ok(message) => self.batches.lock().gather(message),
-                Err(end) => return Some((end, self.writing.lock().await)),
+                Err(end) => {
+                    let Some(held) = self.batches.lock().take_held() else {
+                        return Some((end, self.writing.lock().await));
+                    };
+                    Some(held)
+                }
             };
             if let Some(line) = line {
                 self.write(&line).await?;

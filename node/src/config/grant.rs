@@ -39,6 +39,11 @@ impl Scope {
         self.matches(method, true)
     }
 
+    /// Whether an item of another grant, a tool or a method, lies within this scope.
+    pub fn covers(&self, item: &str) -> bool {
+        self.matches(item, item.contains('/'))
+    }
+
     fn matches(&self, name: &str, method: bool) -> bool {
         let Self::Only(globs) = self else { return true };
         globs.iter().any(|glob| glob.contains('/') == method && WildMatch::new(glob).matches(name))

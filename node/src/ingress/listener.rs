@@ -5,7 +5,10 @@ use std::{
     convert::Infallible,
     io,
     net::SocketAddr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -17,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
-    task::{self, AbortHandle, JoinSet},
+    task::{self, JoinSet},
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
@@ -122,15 +125,18 @@ impl Listener {
                     continue;
                 }
             };
-            if open.len() >= self.max_connections && !shed(&mut open) {
+            // One that was shed may still be writing its last response.
+            let lingering = tasks.len() - open.len();
+            if open.len() >= self.max_connections
+                && (lingering > self.max_connections || !shed(&mut open))
+            {
                 self.turn_away(stream);
                 continue;
             }
             let idle = Arc::new(Mutex::new(Some(Instant::now())));
-            let connection =
-                self.connection(stream, handler.clone(), idle.clone(), stop.child_token());
-            let task = tasks.spawn(connection);
-            open.insert(task.id(), (task, idle));
+            let close = stop.child_token();
+            let connection = self.connection(stream, handler.clone(), idle.clone(), close.clone());
+            open.insert(tasks.spawn(connection).id(), (close, idle));
         }
         drop(self);
         let _cut_short =
@@ -158,7 +164,8 @@ impl Listener {
                 return converse(stream, handler, idle, read_timeout, stop).await;
             };
             let secure = async {
-                if let Ok(Ok(stream)) = timeout(read_timeout, tls.accept(stream)).await {
+                let handshake = timeout(read_timeout, tls.accept(stream));
+                if let Some(Ok(Ok(stream))) = stop.run_until_cancelled(handshake).await {
                     converse(stream, handler, idle, read_timeout, stop).await;
                 }
             };
@@ -186,12 +193,12 @@ impl Listener {
 
 /// Closes the connections that have been idle longest, several at a time so that a flood costs
 /// little. Returns whether there were any.
-fn shed(open: &mut HashMap<task::Id, (AbortHandle, Idle)>) -> bool {
+fn shed(open: &mut HashMap<task::Id, (CancellationToken, Idle)>) -> bool {
     let mut idle: Vec<_> =
         open.iter().filter_map(|(id, (_, idle))| Some(((*idle.lock())?, *id))).collect();
     idle.sort_unstable_by_key(|(since, _)| *since);
     idle.truncate(open.len().div_ceil(16));
-    idle.iter().filter_map(|(_, id)| open.remove(id)).for_each(|(task, _)| task.abort());
+    idle.iter().filter_map(|(_, id)| open.remove(id)).for_each(|(close, _)| close.cancel());
     !idle.is_empty()
 }
 
@@ -204,7 +211,9 @@ async fn converse<F>(
 ) where
     F: Future<Output = Response> + Send + 'static,
 {
+    let has_served = &AtomicBool::new(false);
     let service = service_fn(move |request| {
+        has_served.store(true, Ordering::Relaxed);
         let (busy, response) = (Busy::new(idle.clone()), handler(request));
         async move {
             // The closure never runs. It ties `busy` to the life of the body.
@@ -221,5 +230,8 @@ async fn converse<F>(
         _ = &mut connection => return,
         () = stop.cancelled() => connection.as_mut().graceful_shutdown(),
     }
-    drop(connection.await);
+    // Otherwise hyper would wait for the rest of a first request that may never come.
+    if has_served.load(Ordering::Relaxed) {
+        drop(connection.await);
+    }
 }

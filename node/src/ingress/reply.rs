@@ -19,7 +19,7 @@ use super::{
     request::Call,
 };
 use crate::{
-    message::{Id, Kind, Message, ParseError, json::enclose, mcp::code},
+    message::{Id, Message, ParseError, json::enclose, mcp::code},
     session::{End, Refusal},
 };
 
@@ -140,7 +140,7 @@ pub async fn with_messages(
             Ok(None) => return events(stream::iter(early).map(Event::from), call.keep_alive),
             Err(_) => break,
         };
-        let is_reply = message.kind() == Kind::Response;
+        let is_reply = message.reply_id().is_some();
         if let (true, Expect::One(status_of)) = (is_reply, &expect) {
             let status = message.error_code().map_or(StatusCode::OK, status_of);
             if call.accepts_json || status != StatusCode::OK {

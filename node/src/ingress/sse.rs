@@ -70,7 +70,9 @@ impl SseSessions {
                 if let Poll::Ready(Some(batch)) = batches.poll_recv(cx) {
                     return Poll::Ready(Some(batch));
                 }
-                let Ok(message) = ready!(output.poll_recv(cx)) else { return Poll::Ready(None) };
+                let Ok(message) = ready!(output.poll_recv(cx)) else {
+                    return Poll::Ready(inlet.batches.lock().take_held());
+                };
                 if let Some(line) = inlet.batches.lock().gather(message) {
                     return Poll::Ready(Some(line));
                 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
-use super::{Id, Kind, Message, Packet, json::enclose, take_answered};
+use super::{Id, Message, Packet, json::enclose, take_answered};
 
 /// Replies are held until their batch is whole. Past this, those held so far go out in an array.
 const MAX_HELD: usize = 8 << 20;
@@ -48,12 +48,17 @@ impl Batches {
 
     /// What to write for a server's message; `None` while it is held for its batch.
     pub fn gather(&mut self, message: Message) -> Option<Bytes> {
-        let is_reply = message.kind() == Kind::Response && !self.members.is_empty();
-        let id = if is_reply { message.id() } else { None };
+        let id = if self.members.is_empty() { None } else { message.reply_id() };
         match id.and_then(|id| take_answered(&mut self.members, &id)) {
             Some(batch) => self.settle(batch, Some(message.into_bytes())),
             None => Some(message.into_bytes()),
         }
+    }
+
+    /// The replies still held for one batch that the session's end left incomplete.
+    pub fn take_held(&mut self) -> Option<Bytes> {
+        let (_, batch) = self.open.extract_if(|_, batch| !batch.replies.is_empty()).next()?;
+        Some(enclose(b"[]", batch.replies).into())
     }
 
     fn settle(&mut self, key: u64, reply: Option<Bytes>) -> Option<Bytes> {

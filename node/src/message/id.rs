@@ -57,7 +57,11 @@ impl fmt::Display for Id {
 /// Takes the request that a reply with `id` answers, even if the server rounded that id.
 pub fn take_answered<T>(waiting: &mut HashMap<Id, T>, id: &Id) -> Option<T> {
     waiting.remove(id).or_else(|| {
-        let value = id.as_f64()?;
+        // An integer that no double prints as was echoed exactly, and its request is gone.
+        let value = id.as_f64().filter(|value| {
+            let written = id.to_string();
+            written.contains(['.', 'e', 'E']) || written == value.to_string()
+        })?;
         let rounded = waiting.keys().find(|id| id.is_fragile() && id.as_f64() == Some(value))?;
         waiting.remove(&rounded.clone())
     })

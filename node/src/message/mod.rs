@@ -191,6 +191,11 @@ impl Message {
         if self.kind == Kind::Request { self.id() } else { None }
     }
 
+    /// The id, if this is a response that has one. An error with a null id answers no request.
+    pub fn reply_id(&self) -> Option<Id> {
+        if self.kind == Kind::Response { self.id() } else { None }
+    }
+
     pub fn raw_id(&self) -> Option<Raw<'_>> {
         self.envelope.id.within(&self.bytes)
     }

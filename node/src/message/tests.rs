@@ -140,3 +140,9 @@ fn a_rounded_id_still_finds_its_request() {
     assert_eq!(take_answered(&mut waiting, &id("1")), None);
     assert_eq!(take_answered(&mut waiting, &id("9.876543210987654e+22")), Some('a'));
 }
+
+#[test]
+fn a_late_reply_is_not_taken_for_that_of_a_neighbouring_id() {
+    let mut waiting = [(Id::Integer(1_800_000_000_000_000_002), ())].into();
+    assert_eq!(take_answered(&mut waiting, &Id::Integer(1_800_000_000_000_000_001)), None);
+}

@@ -88,18 +88,25 @@ impl Calls {
         self.in_flight.insert(id, call);
     }
 
-    pub fn finish(&mut self, id: &Id) -> Option<Call> {
-        let call = take_answered(&mut self.in_flight, id)?;
+    /// Takes the call that a server's reply answers.
+    pub fn answer(&mut self, id: &Id) -> Option<Call> {
+        take_answered(&mut self.in_flight, id).inspect(|call| self.count_off(call))
+    }
+
+    pub fn cancel(&mut self, id: &Id) -> Option<Call> {
+        self.in_flight.remove(id).inspect(|call| self.count_off(call))
+    }
+
+    fn count_off(&mut self, call: &Call) {
         self.subscriptions -= usize::from(call.subject == Subject::Subscription);
         if call.subject != Subject::Ping {
             self.last_activity = Instant::now();
         }
-        Some(call)
     }
 
     /// Finishes a call that the node answers in the server's place.
     pub fn withdraw(&mut self, id: &Id) -> Option<Call> {
-        let call = self.finish(id)?;
+        let call = self.cancel(id)?;
         if self.withdrawn.len() == MAX_WITHDRAWN {
             self.withdrawn.pop_front();
         }

@@ -123,15 +123,12 @@ impl Offering {
         });
     }
 
-    /// Takes no new sessions, and ends the remaining ones after `grace`.
-    pub fn retire(&self, grace: Duration, end: End) {
+    /// Takes no new sessions, and ends the remaining ones when `end` comes.
+    pub fn retire(&self, end: impl Future<Output = End> + Send + 'static) {
         self.retirement.begun.cancel();
         self.set_warm(false);
         let over = self.retirement.over.clone();
-        tokio::spawn(async move {
-            tokio::time::sleep(grace).await;
-            over.set(end)
-        });
+        tokio::spawn(async move { over.set(end.await) });
     }
 
     pub fn view(&self) -> ServiceView {

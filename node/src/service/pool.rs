@@ -23,6 +23,7 @@ use crate::session::{self, EndReason, Refusal, RefusalKind, Session, SessionId};
 const BURST: Duration = Duration::from_secs(1);
 /// How long the spares that a burst earned are kept.
 const BURST_MEMORY: Duration = Duration::from_secs(60);
+const BUDGET_RETRY: Duration = Duration::from_secs(2);
 /// After this many spares in a row have died waiting, the service gets no more, but for one
 /// more try after each new session.
 const MAX_DEATHS: u32 = 3;
@@ -160,14 +161,18 @@ impl Pool {
             }
             state.pop_spare().inspect(|_| state.deaths = 0)
         };
-        self.changed.notify_one();
         let started = match spare {
             Some(spare) => spare,
-            None => {
-                let Some(service) = self.slots.take().await else { return Ok(None) };
-                self.start(Claim::new(service, self.budget.take().await?))
-            }
+            None => match self.slots.take().await {
+                Some(service) => self.start(Claim::new(service, self.budget.take().await?)),
+                // A new spare may have taken the last slot just now.
+                None => match self.state.lock().pop_spare() {
+                    Some(spare) => spare,
+                    None => return Ok(None),
+                },
+            },
         };
+        self.changed.notify_one();
         if role == Role::Probe {
             started.mark_brief();
         }
@@ -232,6 +237,9 @@ impl Pool {
         {
             state.spares.push_back(self.start(Claim::new(service, node)));
         }
-        [cools, forgets].into_iter().filter(|&at| at > now).min()
+        // Nothing announces room in the node's budget.
+        let starved = state.spares.len() < wanted && self.budget.slots.is_full();
+        let retry = starved.then(|| now + BUDGET_RETRY);
+        [cools, forgets].into_iter().chain(retry).filter(|&at| at > now).min()
     }
 }

@@ -2,12 +2,12 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    future,
     sync::{Arc, Weak},
-    time::Duration,
 };
 
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 use tracing::info;
 
 use super::{
@@ -299,7 +299,11 @@ impl Registry {
         let name = &service.name;
         if let Some(old) = self.services.write().insert(name.clone(), service.clone()) {
             let end = EndReason::Stopped.because(format!("the settings of `{name}` changed"));
-            old.retire(self.shared.limits.drain_timeout.get(), end);
+            let (grace, removed) =
+                (self.shared.limits.drain_timeout, service.retirement.over.clone());
+            old.retire(async move {
+                timeout(grace.get(), removed.wait()).await.cloned().unwrap_or(end)
+            });
         }
         service.launch();
         info!(service = %name, "service registered");
@@ -308,7 +312,7 @@ impl Registry {
 
     fn uninstall(&self, name: &Name) {
         let Some(old) = self.services.write().remove(name) else { return };
-        old.retire(Duration::ZERO, EndReason::Stopped.because(format!("`{name}` was removed")));
+        old.retire(future::ready(EndReason::Stopped.because(format!("`{name}` was removed"))));
         self.forget(name);
         info!(service = %name, "service removed");
         self.shared.changed.send_replace(());

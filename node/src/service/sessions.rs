@@ -165,14 +165,15 @@ impl Sessions {
     /// Ends the caller's own longest-quiet session on `target`, since many clients never say that
     /// they have left. Returns whether that made room.
     pub async fn evict(&self, caller: &Caller, target: &Target) -> bool {
-        let quiet_since = |live: &Live| {
-            let since = live.control.unattended_since()?;
-            let left =
-                live.control.has_hung_up() || since.elapsed() >= self.limits.evict_after.get();
-            (left && live.permit.caller() == caller).then_some(since)
-        };
         let cause = "the session was quiet, and its client needed the slot for a new one";
-        make_room(self.on(target), quiet_since, cause).await
+        make_room(self.on(target), |live| self.quiet_since(live, caller), cause).await
+    }
+
+    /// Since when `live` has been quiet, if it is the caller's and may be evicted.
+    fn quiet_since(&self, live: &Live, caller: &Caller) -> Option<Instant> {
+        let since = live.control.unattended_since()?;
+        let left = live.control.has_hung_up() || since.elapsed() >= self.limits.evict_after.get();
+        (left && live.permit.caller() == caller && !live.calls.lock().is_busy()).then_some(since)
     }
 
     /// Ends the longest-idle session of a caller that holds more than its share of `slots`, for a
@@ -180,6 +181,10 @@ impl Sessions {
     pub(super) async fn reclaim_for(&self, entry: &Entry, slots: usize) -> bool {
         let newcomer = &entry.seat.live.permit;
         let sessions = self.on(newcomer.target());
+        // Its own quiet sessions go first, which is the router's next step.
+        if sessions.iter().any(|live| self.quiet_since(live, newcomer.caller()).is_some()) {
+            return false;
+        }
         let mut held = HashMap::<Caller, usize>::new();
         for live in &sessions {
             *held.entry(live.permit.caller().clone()).or_default() += 1;

@@ -54,6 +54,11 @@ impl Slots {
         self.state.lock().used
     }
 
+    pub fn is_full(&self) -> bool {
+        let state = self.state.lock();
+        state.used >= state.limit
+    }
+
     /// Wakes when a slot may have become free.
     pub fn freed(&self) -> watch::Receiver<()> {
         self.freed.subscribe()

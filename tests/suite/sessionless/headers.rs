@@ -16,7 +16,11 @@ const VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 #[track_caller]
 fn assert_refused(reply: &Reply, status: u16, code: i32) {
     let response = reply.assert_status(status).json();
-    assert_eq!((&response["id"], &response["error"]["code"]), (&json!(7), &json!(code)), "{response}");
+    assert_eq!(
+        (&response["id"], &response["error"]["code"]),
+        (&json!(7), &json!(code)),
+        "{response}"
+    );
     assert_eq!(reply.header("content-type"), Some("application/json"));
 }
 
@@ -51,14 +55,19 @@ async fn a_request_that_fails_a_check_reaches_no_server(route: Route) {
         assert_refused(&post.reply().await, 400, code);
     }
 
-    let future = with_meta(VERSION, json!("2099-01-01")).header("mcp-protocol-version", "2099-01-01");
+    let future =
+        with_meta(VERSION, json!("2099-01-01")).header("mcp-protocol-version", "2099-01-01");
     let future = future.reply().await;
     assert_refused(&future, 400, -32022);
     let data = json!({"supported": ["2026-07-28"], "requested": "2099-01-01"});
     assert_eq!(future.json()["error"]["data"], data);
 
     for removed in ["initialize", "ping", "logging/setLevel", "resources/subscribe"] {
-        assert_refused(&client.post(rpc::request(7, removed, json!({}))).reply().await, 404, -32601);
+        assert_refused(
+            &client.post(rpc::request(7, removed, json!({}))).reply().await,
+            404,
+            -32601,
+        );
     }
     for body in [json!([rpc::sessionless(echo())]), rpc::response(&json!(7), json!({}))] {
         client.post(echo()).body(body.to_string()).reply().await.assert_status(400);
@@ -89,7 +98,8 @@ async fn mirrored_parameters_must_match_the_body(route: Route) {
         (Value::Null, Some("west"), false),
     ] {
         let post = client.post(rpc::call(7, "regional", json!({"region": region})));
-        let post = header.into_iter().fold(post, |post, value| post.header("mcp-param-region", value));
+        let post =
+            header.into_iter().fold(post, |post, value| post.header("mcp-param-region", value));
         let reply = post.reply().await;
         assert_eq!(reply.status == 200, passes, "{region} as {header:?}: {reply:?}");
         if !passes {
@@ -101,7 +111,10 @@ async fn mirrored_parameters_must_match_the_body(route: Route) {
 async fn a_stale_schema_is_refreshed_before_it_refuses_a_call(route: Route) {
     let (_site, client) = serve(route, &["--page", "5"], "").await;
     let call = |header| {
-        client.post(rpc::call(7, "regional", json!({"region": "west"}))).header(header, "west").reply()
+        client
+            .post(rpc::call(7, "regional", json!({"region": "west"})))
+            .header(header, "west")
+            .reply()
     };
     call("mcp-param-region").await.assert_status(200);
     client.call("mirror", json!({"header": "Zone"})).await;
@@ -113,7 +126,9 @@ async fn the_status_follows_the_servers_first_message(route: Route) {
     let site = route.serve_with("[http]\nkeep_alive = '3s'", &["--era", "both"], "").await;
     let client = site.front().http.sessionless(site.target);
     client.call("whoami", json!({})).await;
-    for (code, status) in [(-32601, 404), (-32020, 400), (-32021, 400), (-32022, 400), (-32603, 200)] {
+    for (code, status) in
+        [(-32601, 404), (-32020, 400), (-32021, 400), (-32022, 400), (-32603, 200)]
+    {
         let reply = client.post(rpc::call(7, "fail", json!({"code": code}))).reply().await;
         assert_refused(&reply, status, code);
     }

@@ -30,8 +30,10 @@ fn keyed(client: &Sessionless, key: &str) -> Sessionless {
 async fn tokens_and_keys_never_share_a_process(route: Route) {
     let (site, client) = serve(route, &[], "").await;
     let other = site.front().client("other").await.sessionless(site.target);
-    let callers = [keyed(&client, "a"), keyed(&client, "b"), keyed(&other, "a"), other, client.clone()];
-    let (first, again) = tokio::join!(join_all(callers.iter().map(pid)), join_all(callers.iter().map(pid)));
+    let callers =
+        [keyed(&client, "a"), keyed(&client, "b"), keyed(&other, "a"), other, client.clone()];
+    let (first, again) =
+        tokio::join!(join_all(callers.iter().map(pid)), join_all(callers.iter().map(pid)));
     assert_eq!(first, again);
     let mut all = HashSet::<u32>::from_iter(first.clone());
     all.insert(site.session().await.pid());
@@ -47,7 +49,8 @@ async fn after_a_crash_the_next_request_gets_a_fresh_process(route: Route) {
     let (_site, client) = serve(route, &[], "slots = 1").await;
     let scratch = Scratch::new();
     let gate = scratch.gate("never");
-    let bystander = tokio::spawn(client.post(rpc::call(1, "wait", json!({"gate": gate.path}))).reply());
+    let bystander =
+        tokio::spawn(client.post(rpc::call(1, "wait", json!({"gate": gate.path}))).reply());
     let crashed = gate.reached().await;
     let crash = client.post(rpc::call(1, "exit", json!({"status": 3}))).reply().await;
     for reply in [crash, bystander.await.unwrap()] {
@@ -79,7 +82,8 @@ async fn unfinished_work_keeps_a_process_from_expiring(route: Route) {
 async fn falling_back_over_http_uses_one_slot(route: Route) {
     let scratch = Scratch::new();
     let record = scratch.record();
-    let site = route.serve(&["--exit-on-discover", "--record", &record.path], "slots = 1\nwarm = 0").await;
+    let site =
+        route.serve(&["--exit-on-discover", "--record", &record.path], "slots = 1\nwarm = 0").await;
     let probes = record.starts().len();
     let client = site.front().http.sessionless(site.target);
     let refusal = client.post(rpc::request(1, "server/discover", json!({}))).reply().await;
@@ -93,12 +97,14 @@ async fn falling_back_over_http_uses_one_slot(route: Route) {
 async fn falling_back_on_one_pipe_uses_one_slot(route: Route) {
     let scratch = Scratch::new();
     let record = scratch.record();
-    let site = route.serve(&["--exit-on-discover", "--record", &record.path], "slots = 1\nwarm = 0").await;
+    let site =
+        route.serve(&["--exit-on-discover", "--record", &record.path], "slots = 1\nwarm = 0").await;
     let probes = record.starts().len();
     let mut connect = site.front().command(&["connect", site.target]);
     let mut connect = connect.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let discover = rpc::sessionless(rpc::request(1, "server/discover", json!({})));
-    let lines = [discover, rpc::initialize(2), rpc::initialized(), rpc::call(3, "whoami", json!({}))];
+    let lines =
+        [discover, rpc::initialize(2), rpc::initialized(), rpc::call(3, "whoami", json!({}))];
     let input = lines.map(|line| format!("{line}\n")).concat();
     connect.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
 

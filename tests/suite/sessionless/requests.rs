@@ -36,7 +36,8 @@ async fn equal_ids_and_tokens_never_cross(route: Route) {
         let mut messages = stream.rest().await.messages();
         let response = messages.pop().unwrap();
         assert_eq!((&response["id"], rpc::pid(&response)), (&json!("same"), gate.reached().await));
-        let own = (1..=steps).map(|n| json!({"progressToken": "token", "progress": n, "total": steps}));
+        let own =
+            (1..=steps).map(|n| json!({"progressToken": "token", "progress": n, "total": steps}));
         let params: Vec<_> = messages.iter().map(|message| message["params"].clone()).collect();
         assert_eq!(params, own.collect::<Vec<_>>());
     }
@@ -57,7 +58,8 @@ async fn subscriptions_with_equal_ids_are_told_apart(route: Route) {
     let mut streams = Vec::new();
     for id in [json!(1), json!(1), json!("1")] {
         let filter = json!({"notifications": {"toolsListChanged": true}});
-        let mut stream = client.post(rpc::request(id.clone(), "subscriptions/listen", filter)).send().await;
+        let mut stream =
+            client.post(rpc::request(id.clone(), "subscriptions/listen", filter)).send().await;
         let acknowledged = stream.message().await;
         assert_eq!(acknowledged["method"], "notifications/subscriptions/acknowledged");
         assert_eq!(acknowledged["params"]["_meta"][SUBSCRIPTION], id);
@@ -71,7 +73,10 @@ async fn subscriptions_with_equal_ids_are_told_apart(route: Route) {
     assert_eq!(change.messages().len(), 1);
     for (id, mut stream) in streams {
         let params = json!({"_meta": {SUBSCRIPTION: id}});
-        assert_eq!(stream.message().await, rpc::notification("notifications/tools/list_changed", params));
+        assert_eq!(
+            stream.message().await,
+            rpc::notification("notifications/tools/list_changed", params)
+        );
     }
 }
 
@@ -83,7 +88,9 @@ async fn a_task_is_followed_across_requests(route: Route) {
         let created = client.try_call("task", json!({"gate": gate.path})).await;
         json!({"taskId": created["result"]["taskId"]})
     };
-    let status = async |task: &Value| client.request("tasks/get", task.clone()).await["result"]["status"].take();
+    let status = async |task: &Value| {
+        client.request("tasks/get", task.clone()).await["result"]["status"].take()
+    };
     let (kept, cancelled) = (start().await, start().await);
     assert_eq!(status(&kept).await, "working");
     client.request("tasks/cancel", cancelled.clone()).await;
@@ -95,8 +102,9 @@ async fn a_disconnect_cancels_only_its_own_request(route: Route) {
     let scratch = Scratch::new();
     let (record, left, stays) = (scratch.record(), scratch.gate("left"), scratch.gate("stays"));
     let (_site, client) = serve(route, &["--record", &record.path], "").await;
-    let [leaving, staying] = [&left, &stays]
-        .map(|gate| tokio::spawn(client.post(rpc::call(1, "wait", json!({"gate": gate.path}))).reply()));
+    let [leaving, staying] = [&left, &stays].map(|gate| {
+        tokio::spawn(client.post(rpc::call(1, "wait", json!({"gate": gate.path}))).reply())
+    });
     assert_eq!(left.reached().await, stays.reached().await);
 
     leaving.abort();
@@ -111,14 +119,16 @@ async fn a_disconnect_cancels_only_its_own_request(route: Route) {
 
 async fn a_log_goes_to_its_request_or_to_nobody(route: Route) {
     let (_site, client) = serve(route, &[], "").await;
-    let wanting_logs = |call| client.post(with_meta(call, "io.modelcontextprotocol/logLevel", "info"));
+    let wanting_logs =
+        |call| client.post(with_meta(call, "io.modelcontextprotocol/logLevel", "info"));
     let log = || rpc::call(1, "log", json!({"text": "a line"}));
     assert_eq!(wanting_logs(log()).reply().await.messages()[0]["params"]["data"], "a line");
     assert_eq!(client.post(log()).reply().await.messages().len(), 1);
 
     let scratch = Scratch::new();
     let gate = scratch.gate("done");
-    let other = tokio::spawn(wanting_logs(rpc::call(1, "wait", json!({"gate": gate.path}))).reply());
+    let other =
+        tokio::spawn(wanting_logs(rpc::call(1, "wait", json!({"gate": gate.path}))).reply());
     gate.reached().await;
     assert_eq!(wanting_logs(log()).reply().await.messages().len(), 1);
     gate.open();

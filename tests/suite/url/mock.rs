@@ -131,7 +131,8 @@ impl Upstream {
     async fn listen(rule: Rule, tls: Option<TlsAcceptor>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
-        let url = format!("{}://127.0.0.1:{port}/mcp", if tls.is_some() { "https" } else { "http" });
+        let url =
+            format!("{}://127.0.0.1:{port}/mcp", if tls.is_some() { "https" } else { "http" });
         let state = Arc::new(State { rule, seen: Mutex::default(), held: Mutex::default() });
         let server = tokio::spawn(accept(listener, tls, state.clone()));
         Self { port, url, state, server }
@@ -227,7 +228,9 @@ impl Held {
         let (chunks, mut receiver) = mpsc::channel(1);
         let body = StreamBody::new(futures::stream::poll_fn(move |cx| receiver.poll_recv(cx)));
         let seen = self.seen.clone();
-        self.answer(answer(200, &[("content-type", "text/event-stream")], "").map(|_| body.boxed()));
+        self.answer(
+            answer(200, &[("content-type", "text/event-stream")], "").map(|_| body.boxed()),
+        );
         Stream { seen, chunks }
     }
 

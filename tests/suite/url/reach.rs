@@ -45,13 +45,15 @@ async fn https_trusts_the_systems_certificates_and_the_given_ones() {
         service("misnamed", &public, None),
         service("garbled", &private, Some(&scratch.write("garbled.pem", "no PEM"))),
     ];
-    let node = TestNode::builder().config(config.concat()).env("SSL_CERT_FILE", &system_ca).start().await;
+    let node =
+        TestNode::builder().config(config.concat()).env("SSL_CERT_FILE", &system_ca).start().await;
     assert!(!node.session("given").await.has_ended().await);
     assert_contains!(node.listing("unknown").await["reason"], "certificate is not trusted");
     assert_contains!(node.listing("misnamed").await["reason"], "certificate is for another name");
     assert_contains!(node.listing("garbled").await["reason"], "`ca_file` cannot be read");
 
-    let node = TestNode::builder().config(private.service("")).env("SSL_CERT_FILE", &ca).start().await;
+    let node =
+        TestNode::builder().config(private.service("")).env("SSL_CERT_FILE", &ca).start().await;
     assert_eq!(node.listing("fx").await["health"], "healthy");
 }
 
@@ -70,7 +72,8 @@ async fn the_proxy_variables_are_honoured() {
         let upstream = Upstream::start(with_sessions).await;
         let proxy = Upstream::start(with_sessions).await;
         let node = TestNode::builder().config(upstream.service("")).env("NO_PROXY", exempt);
-        let node = node.env("HTTP_PROXY", &format!("http://127.0.0.1:{}", proxy.port)).start().await;
+        let node =
+            node.env("HTTP_PROXY", &format!("http://127.0.0.1:{}", proxy.port)).start().await;
         assert_eq!(node.listing("fx").await["health"], "healthy");
         assert_eq!(proxy.seen().iter().any(|seen| seen.uri == upstream.url), proxied);
         assert_eq!(upstream.seen().is_empty(), proxied);
@@ -125,7 +128,8 @@ async fn nothing_leads_the_headers_to_another_origin() {
 async fn errors_show_no_secret_and_tell_a_partner_no_address() {
     let upstream = Upstream::start(with_sessions).await;
     let config = upstream.service("headers = { X-Key = 'secret-header' }");
-    let config = config.replace("//", "//user:secret-password@").replace("/mcp", "/mcp?key=secret-query");
+    let config =
+        config.replace("//", "//user:secret-password@").replace("/mcp", "/mcp?key=secret-query");
     let site = serve(Route::Partner, config).await;
     let (session, port) = (site.session().await, format!(":{}", upstream.port));
 

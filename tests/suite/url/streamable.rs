@@ -18,7 +18,8 @@ async fn each_session_has_an_upstream_session_from_initialize_to_delete(route: R
     let (first, second) = (site.session().await, site.session().await);
     assert_ne!(upstream_id(&first), upstream_id(&second));
 
-    let request = r#"{"jsonrpc":"2.0","id":0,"method":"tools/call","params":{"name":"work","x":1.10}}"#;
+    let request =
+        r#"{"jsonrpc":"2.0","id":0,"method":"tools/call","params":{"name":"work","x":1.10}}"#;
     let response = r#"{"id":0,"jsonrpc":"2.0","result":{"n":98765432109876543210987},"more":1.10}"#;
     let call = tokio::spawn(first.post(request).reply());
     let held = upstream.next("tools/call").await;
@@ -28,7 +29,8 @@ async fn each_session_has_an_upstream_session_from_initialize_to_delete(route: R
 
     first.close().await;
     let seen = eventually("DELETE", async || {
-        Some(upstream.seen_in(upstream_id(&first))).filter(|all| all.iter().any(|s| s.what == "DELETE"))
+        Some(upstream.seen_in(upstream_id(&first)))
+            .filter(|all| all.iter().any(|s| s.what == "DELETE"))
     })
     .await;
     let sent: Vec<_> = seen.iter().map(|seen| &seen.what).filter(|what| *what != "GET").collect();

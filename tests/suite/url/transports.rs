@@ -19,8 +19,12 @@ fn sessionless(seen: &Seen, header: &str) -> Option<Answer> {
     let lacks_header = seen.message["params"]["arguments"]["region"].is_string()
         && seen.header(&format!("mcp-param-{header}")).is_none();
     let result = match seen.what.as_str() {
-        "server/discover" => json!({"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}),
-        "tools/list" if seen.message["params"]["cursor"].is_null() => json!({"tools": [], "nextCursor": "2"}),
+        "server/discover" => {
+            json!({"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}})
+        }
+        "tools/list" if seen.message["params"]["cursor"].is_null() => {
+            json!({"tools": [], "nextCursor": "2"})
+        }
         "tools/list" => json!({"tools": tools}),
         "tools/call" if lacks_header => return Some(reply(400, seen.error(-32020, "no header"))),
         "tools/call" => return None,
@@ -35,7 +39,9 @@ async fn the_node_writes_the_headers_of_a_sessionless_upstream() {
     let renamed = Arc::new(AtomicBool::new(false));
     let upstream = Upstream::start({
         let renamed = renamed.clone();
-        move |seen| sessionless(seen, if renamed.load(Ordering::Relaxed) { "Zone" } else { "Region" })
+        move |seen| {
+            sessionless(seen, if renamed.load(Ordering::Relaxed) { "Zone" } else { "Region" })
+        }
     })
     .await;
     let node = TestNode::start(&upstream.service("")).await;
@@ -76,7 +82,10 @@ async fn an_upstream_with_sessions_is_probed_as_older() {
     let upstream = Upstream::start(with_sessions).await;
     let node = TestNode::start(&upstream.service("")).await;
     let listing = node.listing("fx").await;
-    assert_eq!((&listing["revisions"], &listing["tools"]), (&json!(["2025-06-18"]), &json!(["work"])));
+    assert_eq!(
+        (&listing["revisions"], &listing["tools"]),
+        (&json!(["2025-06-18"]), &json!(["work"]))
+    );
 }
 
 #[tokio::test]

@@ -1,12 +1,6 @@
 //! The bridge's feed: every listener gets the notifications, and a slow one loses some and is told.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    task::Poll,
-};
+use std::{sync::Arc, task::Poll};
 
 use futures::{Stream, stream};
 use parking_lot::Mutex;
@@ -18,8 +12,19 @@ pub struct Feed(Mutex<Vec<Listener>>);
 
 struct Listener {
     queue: queue::Sender,
-    /// Lost since the listener was last told.
-    lost: Arc<AtomicU64>,
+    /// Lost since the listener was last told. Locked around each use of the queue, so that a
+    /// listener never goes to sleep with a loss to report.
+    lost: Arc<Mutex<u64>>,
+}
+
+impl Listener {
+    fn offer(&self, message: &Message) -> bool {
+        let mut lost = self.lost.lock();
+        // Nothing is queued after a loss until it is reported, so the report stands at the gap.
+        let taken = *lost == 0 && self.queue.try_send(message.clone()).is_ok();
+        *lost += u64::from(!taken);
+        taken
+    }
 }
 
 impl Feed {
@@ -27,29 +32,21 @@ impl Feed {
     pub fn publish(&self, message: &Message) -> u64 {
         let mut listeners = self.0.lock();
         listeners.retain(|listener| !listener.queue.is_closed());
-        // Nothing is queued after a loss until it is reported, so the report stands at the gap.
-        let loses = |listener: &&Listener| {
-            listener.lost.load(Ordering::Relaxed) > 0
-                || listener.queue.try_send(message.clone()).is_err()
-        };
-        let losers = listeners.iter().filter(loses);
-        losers.fold(0, |count, listener| {
-            listener.lost.fetch_add(1, Ordering::Relaxed);
-            count + 1
-        })
+        listeners.iter().filter(|listener| !listener.offer(message)).count() as u64
     }
 
     /// The stream ends when the feed is dropped.
     pub fn listen(&self) -> impl Stream<Item = Event> + use<> {
-        let ((queue, mut queued), lost) = (queue::bounded(), Arc::new(AtomicU64::new(0)));
+        let ((queue, mut queued), lost) = (queue::bounded(), Arc::new(Mutex::new(0)));
         let mut listeners = self.0.lock();
         listeners.retain(|listener| !listener.queue.is_closed());
         listeners.push(Listener { queue, lost: lost.clone() });
         stream::poll_fn(move |cx| {
+            let mut lost = lost.lock();
             if let Some(message) = queued.try_recv() {
                 return Poll::Ready(Some(message.into()));
             }
-            match lost.swap(0, Ordering::Relaxed) {
+            match std::mem::take(&mut *lost) {
                 0 => queued.poll_recv(cx).map(|message| message.map(Event::from)),
                 lost => {
                     let data = format!(r#"{{"dropped":{lost}}}"#).into();

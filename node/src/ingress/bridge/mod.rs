@@ -112,8 +112,13 @@ impl Bridges {
         let mut record = Record { call: Some(recorder.begin(&mut request)), recorder };
         let exchange = bridge.mux.call(&call.caller, &request).await?;
         let messages = exchange.inspect(move |message| record.observe(message));
-        let lapsed = Box::pin(async move { permit.lapsed().await });
-        Ok(reply::with_messages(call, expect, messages.take_until(lapsed)).await)
+        let id = id.clone();
+        let lapsed = Box::pin(async move { permit.lapsed().await.reply(Some(&id)) });
+        let mut messages = messages.take_until(lapsed);
+        let messages = stream::poll_fn(move |cx| {
+            messages.poll_next_unpin(cx).map(|next| next.or_else(|| messages.take_result()))
+        });
+        Ok(reply::with_messages(call, expect, messages).await)
     }
 
     fn authorize(&self, call: &Call) -> Result<BridgePermit, Refusal> {

@@ -20,7 +20,10 @@ use futures::{Stream, StreamExt};
 use http::StatusCode;
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    time::timeout,
+};
 
 use self::ids::Original;
 use super::reply::{self, Rejection, Response};
@@ -36,6 +39,8 @@ use crate::{
 
 /// How long one request's reader may hold up the others before its request is cancelled.
 const STALL: Duration = Duration::from_secs(2);
+/// Cancellations and answers that may wait for room in the input.
+const MAX_DEFERRED: usize = 2048;
 
 /// What happens to the notifications that no request can take.
 pub enum Strays {
@@ -50,6 +55,7 @@ pub struct Mux {
     pub control: Control,
     waiting: Mutex<HashMap<i64, Waiting>>,
     next_key: AtomicI64,
+    deferred: Arc<Semaphore>,
     /// The session still finishes its calls, but takes no more.
     draining: AtomicBool,
 }
@@ -67,7 +73,8 @@ struct Waiting {
 impl Mux {
     pub fn start(Session { input, output, control }: Session, strays: Strays) -> Arc<Self> {
         let (waiting, draining) = Default::default();
-        let mux = Arc::new(Self { input, control, waiting, next_key: AtomicI64::new(1), draining });
+        let (next_key, deferred) = (AtomicI64::new(1), Arc::new(Semaphore::new(MAX_DEFERRED)));
+        let mux = Arc::new(Self { input, control, waiting, next_key, deferred, draining });
         tokio::spawn(mux.clone().distribute(output, strays));
         mux
     }
@@ -153,13 +160,13 @@ impl Mux {
         Some(waiting)
     }
 
-    /// Sends without waiting. There is at most one of these for each request in flight.
+    /// Sends without waiting. So many left over means that the server has stopped reading.
     fn send_soon(&self, message: Message) {
         if let Err(message) = self.input.try_send(message)
-            && !self.input.is_closed()
+            && let Ok(turn) = self.deferred.clone().try_acquire_owned()
         {
             let input = self.input.clone();
-            tokio::spawn(async move { drop(input.send(message).await) });
+            tokio::spawn(async move { drop((input.send(message).await, turn)) });
         }
     }
 
@@ -204,7 +211,10 @@ impl Mux {
 
     async fn note(&self, key: i64, message: Message, strays: &Strays) {
         let Some((notes, note)) = self.waiting.lock().get(&key).and_then(|waiting| {
-            Some((waiting.notes.clone(), ids::restore(&message, &waiting.original)?))
+            // Any other cancellation by a server names a request of its own, not this one.
+            let applies = waiting.is_subscription || message.cancels().is_none();
+            let note = ids::restore(&message, &waiting.original).filter(|_| applies)?;
+            Some((waiting.notes.clone(), note))
         }) else {
             return;
         };
@@ -227,8 +237,7 @@ impl Mux {
             mcp::PING => Message::success(&id, &json!({})),
             _ => Message::failure(Some(&id), code::METHOD_NOT_FOUND, cause),
         };
-        // A server that asks without reading its answers gets no more of them.
-        drop(self.input.try_send(reply));
+        self.send_soon(reply);
     }
 }
 

@@ -60,7 +60,7 @@ impl Streamable {
         let header = id.as_ref().try_into().expect("a session id is URL-safe Base64");
         let (this, routing) = (self.clone(), streams.clone());
         tokio::spawn(async move {
-            routing.route(output).await;
+            routing.route(output, this.router.registry.sessions().limits().stall_timeout).await;
             this.sessions.retire(id);
         });
         let mut response = exchange(&call, &streams, packet, true).await?;

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 
 use crate::{
+    config::Period,
     ingress::reply::Rejection,
     message::{
         Id, Kind, Message,
@@ -20,7 +21,7 @@ use crate::{
         take_answered,
     },
     session::{
-        Control, End, Hold, Output,
+        Control, End, EndReason, Hold, Output,
         queue::{self, Closed},
     },
 };
@@ -76,8 +77,7 @@ impl Streams {
         match &mut outlet {
             // Replies to the start of a long batch must be read while its end is being sent.
             Some(outlet) if unsent.len() > 1 => {
-                let this = self.clone();
-                outlet.sending = Some(Box::pin(async move { drop(this.send(unsent).await) }));
+                outlet.sending = Some(Box::pin(self.clone().send_batch(unsent)));
             }
             Some(outlet) if is_handshake => {
                 outlet.is_handshake = true;
@@ -92,14 +92,26 @@ impl Streams {
         Ok(outlet)
     }
 
-    async fn send(&self, messages: impl Iterator<Item = Message>) -> Result<(), End> {
+    /// Returns an error for each request that the session's end kept from being sent.
+    async fn send_batch(self: Arc<Self>, messages: impl Iterator<Item = Message>) -> Vec<Message> {
+        let mut errors = Vec::new();
+        for message in messages {
+            let id = message.request_id();
+            if let (Err(end), Some(id)) = (self.send([message]).await, id) {
+                errors.push(end.reply(Some(&id)));
+            }
+        }
+        errors
+    }
+
+    async fn send(&self, messages: impl IntoIterator<Item = Message>) -> Result<(), End> {
         for message in messages {
             let cancelled = message.cancels().and_then(Id::read);
             if self.input.send(message).await.is_err() {
                 return Err(self.control.ended().await);
             }
             if let Some(id) = cancelled {
-                self.routes.lock().answer(&id);
+                self.routes.lock().cancel(&id);
             }
         }
         Ok(())
@@ -161,22 +173,22 @@ impl Streams {
     }
 
     /// Delivers the session's output, until its end.
-    pub async fn route(&self, mut output: Output) {
+    pub async fn route(&self, mut output: Output, stall: Period) {
         while let Ok(message) = output.recv().await {
-            self.deliver(message).await;
+            self.deliver(message, stall).await;
         }
         // The streams end as their senders go. The backlog stays for no one.
         let mut routes = self.routes.lock();
         *routes = Routes { closed: true, next_key: routes.next_key, ..Routes::default() };
     }
 
-    async fn deliver(&self, mut message: Message) {
+    async fn deliver(&self, mut message: Message, stall: Period) {
         loop {
             let stream = {
                 let mut routes = self.routes.lock();
                 match routes.stream_for(&message) {
                     // The client left before its reply. In these revisions that cancels nothing.
-                    None if message.kind() == Kind::Response && message.id().is_some() => return,
+                    None if message.reply_id().is_some() => return,
                     None if routes.has_room() => return routes.keep(message),
                     stream => stream,
                 }
@@ -185,6 +197,13 @@ impl Streams {
                 tokio::select! {
                     () = self.opened.notified() => continue,
                     _ = self.control.ended() => return,
+                    () = sleep(stall.get()) => {
+                        let cause = format!(
+                            "the server's messages waited {stall} for the client to open an \
+                             event stream (stall_timeout)"
+                        );
+                        return drop(self.control.end(EndReason::Stalled.because(cause)));
+                    }
                 }
             };
             let given_up = async {
@@ -206,8 +225,8 @@ impl Streams {
 
 impl Routes {
     fn stream_for(&mut self, message: &Message) -> Option<(u64, queue::Sender)> {
-        if let Some(id) = message.id().filter(|_| message.kind() == Kind::Response) {
-            return self.answer(&id);
+        if let Some(id) = message.reply_id() {
+            return take_answered(&mut self.requests, &id).and_then(|key| self.count_off(key));
         }
         // Stdio does not say which request a message belongs to. Putting it on a POST's stream
         // keeps it ahead of that POST's reply.
@@ -220,9 +239,14 @@ impl Routes {
         post.or_else(|| self.standing.clone())
     }
 
+    fn cancel(&mut self, id: &Id) {
+        if let Some(key) = self.requests.remove(id) {
+            self.count_off(key);
+        }
+    }
+
     /// Takes a request off its POST, whose stream ends after the last one.
-    fn answer(&mut self, id: &Id) -> Option<(u64, queue::Sender)> {
-        let key = take_answered(&mut self.requests, id)?;
+    fn count_off(&mut self, key: u64) -> Option<(u64, queue::Sender)> {
         let post = self.posts.get_mut(&key)?;
         post.unanswered -= 1;
         match post.unanswered {
@@ -254,7 +278,7 @@ pub struct Outlet {
     key: u64,
     backlog: VecDeque<Message>,
     messages: queue::Receiver,
-    sending: Option<BoxFuture<'static, ()>>,
+    sending: Option<BoxFuture<'static, Vec<Message>>>,
     /// Unless this delivers a successful reply, nobody can use the session.
     is_handshake: bool,
     _hold: Hold,
@@ -264,7 +288,10 @@ impl Stream for Outlet {
     type Item = Message;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Message>> {
-        self.sending.take_if(|sending| sending.as_mut().poll(cx).is_ready());
+        if let Some(Poll::Ready(errors)) = self.sending.as_mut().map(|s| s.as_mut().poll(cx)) {
+            self.sending = None;
+            self.backlog.extend(errors);
+        }
         if let Some(waited) = self.backlog.pop_front() {
             return Poll::Ready(Some(waited));
         }

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Conductor;
 use crate::{
     message::{
-        Id, Kind, Message,
+        Id, Message,
         mcp::{self, code},
     },
     service::{
@@ -129,7 +129,7 @@ impl Conductor {
     }
 
     fn note_cancellation(&self, message: &Message, calls: &mut Calls) {
-        if let Some(call) = message.cancels().and_then(Id::read).and_then(|id| calls.finish(&id)) {
+        if let Some(call) = message.cancels().and_then(Id::read).and_then(|id| calls.cancel(&id)) {
             self.record(call, Outcome::Cancelled, 0);
             self.settled.notify_waiters();
         }
@@ -154,9 +154,9 @@ impl Conductor {
         let room = self.room_for(&message).await?;
         let mut calls = self.live.calls.lock();
         calls.bytes_out += message.len() as u64;
-        if let Some(id) = message.id().filter(|_| message.kind() == Kind::Response) {
+        if let Some(id) = message.reply_id() {
             calls.has_replied = true;
-            match calls.finish(&id) {
+            match calls.answer(&id) {
                 Some(call) => self.record(call, Outcome::of(&message), message.len()),
                 None if calls.was_withdrawn(&id) => return Ok(()),
                 None => {}
