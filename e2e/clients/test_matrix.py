@@ -63,12 +63,12 @@ def mismatch(program, mode, transport):
             return "validation errors for ListToolsResult"
 
 
-def cases(*transports):
+def cases():
     """HTTP+SSE predates the choice of revision, so it is tried on the defaults alone."""
     return [
         (program, mode, transport)
         for program, mode in CLIENTS
-        for transport in transports
+        for transport in ("http", "connect", "sse")
         if transport != "sse" or mode == "default"
     ]
 
@@ -83,7 +83,7 @@ def guest(module_nodes):
 
 
 @pytest.mark.parametrize("name", SERVERS)
-@pytest.mark.parametrize(("program", "mode", "transport"), cases("http", "connect", "sse"))
+@pytest.mark.parametrize(("program", "mode", "transport"), cases())
 def test_a_client_gets_the_best_shared_revision(guest, program, mode, transport, name):
     server = SERVERS[name]
     way = route(guest, transport, f"owner/{name}")
@@ -99,7 +99,7 @@ def test_a_client_gets_the_best_shared_revision(guest, program, mode, transport,
         assert mismatch(program, mode, transport) in report.get("error", ""), report
 
 
-@pytest.mark.parametrize(("program", "mode", "transport"), cases("http", "connect"))
+@pytest.mark.parametrize(("program", "mode", "transport"), cases())
 def test_the_nodes_own_server_reaches_every_era(guest, program, mode, transport):
     calls = [
         ("find_tools", {"query": "current time"}),
