@@ -1,23 +1,30 @@
 //! Tests that drive the real binary, one module a topic. They are one program, so they link once.
 
+mod admin_api;
 mod audit;
 mod batches;
 mod bridge;
 mod browsers;
+mod commands;
+mod connect;
 mod connections;
 mod containment;
 mod doctor;
+mod durability;
 mod eviction;
 mod guards;
 mod hub;
+mod import;
 mod isolation;
 mod legacy_sse;
 mod limits;
 mod logging;
 mod metrics;
 mod page;
+mod partner_commands;
 mod pipes;
 mod probes;
+mod reloads;
 mod requests;
 mod secrets;
 mod sessionless;

@@ -1,0 +1,242 @@
+//! `slotmesh import`, on files in each client's own form.
+
+use std::fs;
+
+use slotmesh_tests::{TestNode, Value, assert_contains, fixture, json, rpc, service};
+
+/// The text `FIXTURE` becomes the fixture's path.
+fn save(node: &TestNode, name: &str, text: &str) -> String {
+    let path = node.scratch.path(name);
+    fs::create_dir_all(path.rsplit_once('/').unwrap().0).unwrap();
+    node.scratch.write(name, text.replace("FIXTURE", &fixture()))
+}
+
+/// Each entry's report, and whether the command succeeded.
+async fn import(node: &TestNode, args: &[&str]) -> (Vec<Value>, bool) {
+    let output = node.try_cli(&[&["import", "--json"], args].concat()).await;
+    let reports = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    (reports, output.status.success())
+}
+
+fn outcomes(reports: &[Value]) -> Vec<String> {
+    let line =
+        |report: &Value| format!("{} {}", report["name"], report["outcome"]).replace('"', "");
+    reports.iter().map(line).collect()
+}
+
+async fn environment(node: &TestNode, service: &str) -> Value {
+    rpc::parse(&node.cli(&["call", service, "env", "--text"]).await)
+}
+
+async fn node() -> TestNode {
+    TestNode::builder().env("SECRET", "hunter2").start().await
+}
+
+#[tokio::test]
+async fn claude_code_has_defaults_and_lists_for_each_project() {
+    let node = node().await;
+    let text = r#"{
+        "numStartups": 3,
+        "mcpServers": {"db": {
+            "type": "stdio", "command": "${PROGRAM:-FIXTURE}", "args": ["--tool", "${SECRET}"],
+            "env": {"KEY": "${SECRET}", "MODE": "${UNSET:-fast}"}
+        }},
+        "projects": {"PROJECT": {
+            "mcpServers": {"db": {"command": "FIXTURE"}, "off": {"command": "FIXTURE"}},
+            "disabledMcpServers": ["off"]
+        }}
+    }"#;
+    let project = node.scratch.path("project");
+    fs::create_dir(&project).unwrap();
+    let file = save(&node, ".claude.json", &text.replace("PROJECT", &project));
+    let (reports, succeeded) = import(&node, &[&file]).await;
+    assert_eq!(outcomes(&reports), ["db added", "db-2 added", "off skipped"]);
+    assert!(succeeded, "a disabled entry is no failure");
+    let env = environment(&node, "db").await;
+    assert_eq!((&env["KEY"], &env["MODE"]), (&json!("hunter2"), &json!("fast")));
+    assert_contains!(node.listing("db").await["summary"], "--tool ${SECRET}");
+    let pwd = node.cli(&["call", "db-2", "run", r#"{"command": ["pwd"]}"#, "--text"]).await;
+    assert_contains!(pwd, project);
+}
+
+#[tokio::test]
+async fn claude_desktop_expands_nothing_and_is_read_in_any_encoding() {
+    let node = node().await;
+    let servers = json!({"Mémo Pad": {"command": fixture(), "env": {"KEPT": "${SECRET} é"}}});
+    let text = format!("{:#}", json!({"mcpServers": servers})).replace('\n', "\r\n");
+    let marked = format!("\u{feff}{text}");
+    let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+    let forms: [Vec<u8>; 4] = [
+        utf16(&marked, u16::to_le_bytes),
+        utf16(&marked, u16::to_be_bytes),
+        utf16(&text, u16::to_le_bytes),
+        marked.into(),
+    ];
+    for (bytes, outcome) in forms.iter().zip(["added", "unchanged", "unchanged", "unchanged"]) {
+        let file = node.scratch.write("claude_desktop_config.json", bytes);
+        assert_eq!(outcomes(&import(&node, &[&file]).await.0), [format!("M-mo-Pad {outcome}")]);
+    }
+    assert_eq!(environment(&node, "M-mo-Pad").await["KEPT"], "${SECRET} é");
+}
+
+#[tokio::test]
+async fn vs_code_has_comments_inputs_and_env_files() {
+    let node = node().await;
+    save(&node, "app/.env", "# a comment\nexport FROM_FILE=\"a b\" # why\nKEY=overridden\n");
+    let text = r#"// Servers for this workspace.
+    {
+        "inputs": [{"id": "key", "type": "promptString"}, {"id": "zone", "default": "eu"},],
+        "servers": {
+            /* the only one */
+            "io.example/notes": {
+                "type": "stdio", "command": "FIXTURE", "envFile": "${workspaceFolder}/.env",
+                "env": {"KEY": "${input:key}", "ZONE": "${input:zone}", "PORT": 80, "NONE": null},
+                "dev": {"watch": "src/**"},
+            },
+        },
+    }"#;
+    let file = save(&node, "app/.vscode/mcp.json", text);
+    let (reports, succeeded) = import(&node, &[&file]).await;
+    assert!(!succeeded);
+    assert_contains!(reports[0]["cause"], "--input key=VALUE");
+
+    let shown = node.cli(&["import", &file, "--input", "key=k=1"]).await;
+    assert_contains!(shown, "as io.example-notes");
+    assert_contains!(shown, "`dev` is not carried over");
+    let env = environment(&node, "io.example-notes").await;
+    let values = ["KEY", "ZONE", "PORT", "NONE", "FROM_FILE"].map(|name| env[name].as_str());
+    assert_eq!(values, [Some("k=1"), Some("eu"), Some("80"), None, Some("a b")]);
+}
+
+#[tokio::test]
+async fn cursor_codex_and_openclaw_bring_their_commands_and_urls() {
+    let upstream = TestNode::start(&service("fx", &[], "")).await;
+    let builder = TestNode::builder().env("SECRET", "hunter2").env("TOKEN", &upstream.token);
+    let node = builder.start().await;
+    let cursor = r#"{"mcpServers": {
+        "cursor": {"command": "env KEY=${env:SECRET}", "args": ["FIXTURE"]},
+        "cursor-url": {"url": "URL/mcp/fx", "headers": {"Authorization": "Bearer ${env:TOKEN}"}}
+    }}"#;
+    let codex = r#"model = "any"
+        [mcp_servers.codex]
+        command = "sh"
+        args = ["-c", 'KEY=${SECRET} exec FIXTURE']
+        env_vars = ["SECRET"]
+        startup_timeout_sec = 90.5
+        enabled_tools = ["env"]
+        [mcp_servers.codex-url]
+        url = "URL/mcp/fx"
+        bearer_token_env_var = "TOKEN"
+    "#;
+    let openclaw = r#"{ env: { vars: { OWN: 'hunter2' } }, mcp: { servers: {
+        openclaw: { command: 'FIXTURE', env: { KEY: '${OWN}', KEPT: '$${OWN}' }, enabled: true },
+        'openclaw-url': {
+            transport: 'sse', url: 'URL/sse/fx', headers: { Authorization: 'Bearer ${TOKEN}' },
+        },
+    } } }"#;
+    for (client, name, text) in [
+        ("cursor", ".cursor/mcp.json", cursor),
+        ("codex", ".codex/config.toml", codex),
+        ("openclaw", "openclaw.json", openclaw),
+    ] {
+        let file = save(&node, name, &text.replace("URL", &upstream.url));
+        let (reports, _) = import(&node, &[&file]).await;
+        let added = [format!("{client} added"), format!("{client}-url added")];
+        assert_eq!(outcomes(&reports), added, "{reports:?}");
+        assert_eq!(environment(&node, client).await["KEY"], "hunter2");
+        node.session(&format!("{client}-url")).await.assert_works().await;
+        if client == "codex" {
+            assert_contains!(reports[0]["notes"], "local clients will see every tool");
+        }
+    }
+    assert_eq!(environment(&node, "openclaw").await["KEPT"], "${OWN}");
+    assert!(!node.cli(&["list", "--json"]).await.contains("hunter2"));
+}
+
+#[tokio::test]
+async fn every_entry_is_accounted_for_and_a_bad_one_stops_no_other() {
+    let node = node().await;
+    let entries = [
+        (r#""twice": {"command": "FIXTURE"}"#, "a later entry"),
+        (r#""twice": {"command": "FIXTURE", "disabled": true}"#, "disabled"),
+        (r#""text": "FIXTURE""#, "not an object"),
+        (r#""bare": {}"#, "neither `command` nor `url`"),
+        (r#""blank": {"command": " "}"#, "empty"),
+        (r#""both": {"command": "FIXTURE", "url": "http://127.0.0.1:1"}"#, "both"),
+        (r#""socket": {"type": "ws", "url": "ws://127.0.0.1:1"}"#, "`ws`"),
+        (r#""args": {"command": "FIXTURE", "args": "-v"}"#, "`args`"),
+        (r#""unset": {"command": "FIXTURE", "env": {"A": "${UNSET}"}}"#, "`UNSET` is not set"),
+        (r#""missing": {"command": "no-such-program"}"#, "not found"),
+        (r#""exits": {"command": "false"}"#, "status 1"),
+        (r#""boxed": {"command": "FIXTURE", "sandboxEnabled": true}"#, "sandbox"),
+    ];
+    let list = entries.map(|(entry, _)| entry).join(",");
+    let good =
+        r#""a b": {"command": "FIXTURE"}, "a-b": {"command": "cmd", "args": ["/c", "FIXTURE"]}"#;
+    let file = save(&node, "mcp.json", &format!(r#"{{"mcpServers": {{{list}, {good}}}}}"#));
+    let (reports, succeeded) = import(&node, &[&file]).await;
+    assert!(!succeeded);
+    for (report, (_, cause)) in reports.iter().zip(entries) {
+        assert_eq!(report["outcome"], "skipped");
+        assert_contains!(report["cause"], cause);
+    }
+    assert_eq!(outcomes(&reports[entries.len()..]), ["a-b-2 added", "a-b added"]);
+}
+
+#[tokio::test]
+async fn a_dry_run_starts_nothing_and_a_second_run_changes_nothing() {
+    let mut node = node().await;
+    let record = node.scratch.record();
+    let save = |node: &TestNode, tool: &str| {
+        let args = ["--record", &record.path, "--tool", tool];
+        let text = json!({"mcpServers": {"fx": {"command": "FIXTURE", "args": args}}});
+        save(node, "mcp.json", &text.to_string())
+    };
+    let file = save(&node, "${SECRET}");
+    assert_eq!(outcomes(&import(&node, &[&file, "--dry-run"]).await.0), ["fx would_add"]);
+    assert!(record.starts().is_empty() && node.rows("list").await.is_empty());
+
+    node.cli(&["import", &file]).await;
+    node.restart().await;
+    let session = node.session("fx").await;
+    assert_eq!(node.cli(&["import", &file]).await, "unchanged  fx");
+    let (reports, succeeded) = import(&node, &[&save(&node, "other")]).await;
+    assert!(!succeeded);
+    assert_contains!(reports[0]["cause"], "with other settings");
+    session.assert_works().await;
+}
+
+#[tokio::test]
+async fn entries_that_point_back_at_the_node_are_skipped() {
+    let node = TestNode::start(&service("fx", &[], "")).await;
+    let mut files = Vec::new();
+    for client in ["claude-desktop", "vscode", "cursor", "codex"] {
+        files.push(node.cli(&["client-config", "--for", client]).await);
+    }
+    let alias = node.url.replace("127.0.0.1", "localhost") + "/sse/fx";
+    files.push(json!({"servers": {"a": {"command": "mcp-remote", "args": [alias]}}}).to_string());
+    for text in files {
+        let shown = node.cli(&["import", &save(&node, "config", &text)]).await;
+        assert_contains!(shown, "points back at this node");
+    }
+    assert_eq!(node.rows("list").await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_file_that_is_no_server_list_is_refused_with_the_cause() {
+    let node = node().await;
+    let deep = format!(r#"{{"mcpServers": {}"#, "[".repeat(100_000));
+    for (name, text, cause) in [
+        ("a.json", " \n", "empty"),
+        ("a.json", "[]", "JSON object"),
+        ("a.json", "{\n\"mcpServers\": {\n\"a\": \"hunter2\" }}}", "line 3"),
+        ("a.json", r#"{"mcpservers": {}}"#, "no `mcpServers`"),
+        ("a.json", r#"{"mcpServers": [{"command": "x"}]}"#, "not an object"),
+        ("a.json", &deep, "line 1"),
+        ("a.toml", "[mcp_servers.a]\nkey = \"hunter2", "line 2"),
+    ] {
+        let error = node.cli_error(&["import", &save(&node, name, text)]).await;
+        assert_contains!(error, cause);
+        assert!(!error.contains("hunter2"), "{error}");
+    }
+}
