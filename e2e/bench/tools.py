@@ -38,7 +38,14 @@ def install(peers: Iterable[str], *, release: bool) -> None:
         manifest, target = E2E / "bench/load/Cargo.toml", CACHE / "load"
         flags = ["--release"] if release else []
         _build(
-            CARGO, "build", "--examples", "--manifest-path", manifest, "--target-dir", target, *flags
+            CARGO,
+            "build",
+            "--examples",
+            "--manifest-path",
+            manifest,
+            "--target-dir",
+            target,
+            *flags,
         )
         built = target / ("release" if release else "debug") / "examples/bench-load"
         os.environ["SLOTMESH_BENCH_LOAD"] = str(built)
