@@ -164,3 +164,19 @@ async fn a_server_does_not_start_as_a_user_that_the_node_cannot_become() {
     assert_contains!(node.listing("unknown").await["reason"], "`no-such-user` does not exist");
     assert_contains!(node.listing("other").await["reason"], "may not switch to the user");
 }
+
+#[tokio::test]
+async fn a_server_gets_none_of_the_capabilities_that_let_the_node_switch_users() {
+    needs!(rustix::process::geteuid().is_root(), "root, to grant capabilities");
+    // With `noroot`, uid 0 holds only what is ambient, as a service's own user would.
+    let granted = "+setuid,+setgid,+kill,+dac_override";
+    let behind =
+        ["setpriv", "--securebits=+noroot", "--inh-caps", granted, "--ambient-caps", granted];
+    let node = TestNode::builder().config(service("fx", &[], "")).prefix(&behind).start().await;
+    let status = |pid| fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    assert_contains!(status(node.pid()), "CapAmb:\t00000000000000e2");
+    let server = status(node.session("fx").await.pid());
+    for set in ["CapInh", "CapPrm", "CapAmb"] {
+        assert_contains!(server, format!("{set}:\t0000000000000000"));
+    }
+}

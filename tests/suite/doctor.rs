@@ -7,11 +7,12 @@ use http_body_util::{BodyExt, Full};
 use hyper::{server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use slotmesh_proto::v1;
 use slotmesh_tests::{
     Scratch, Signal, TestNode, Value, assert_contains, eventually, json, pair, rpc, service,
 };
-use tokio::net::UnixListener;
+use tokio::{net::UnixListener, process::Command};
 
 use crate::supervision::abandon;
 
@@ -163,6 +164,21 @@ async fn a_process_that_lost_its_supervisor_and_its_node_is_reported() {
     assert_found(&doctor(&node, &[]).await, "processes", "failure", &process);
     node.start_again().await;
     assert_found(&doctor(&node, &[]).await, "processes", "ok", "");
+}
+
+#[tokio::test]
+async fn a_servers_process_that_no_supervisor_has_is_reported() {
+    let node = TestNode::start(&service("fx", &[], "")).await;
+    let session = node.session("fx").await;
+    // None can get away from a live supervisor, so one is made outside, with the server's mark.
+    let limits = fs::read_to_string(format!("/proc/{}/limits", session.pid())).unwrap();
+    let locks = limits.lines().find_map(|line| line.strip_prefix("Max file locks")).unwrap();
+    let mark = locks.split_whitespace().next().unwrap().parse().ok();
+    let stray = Command::new("sleep").arg("300").kill_on_drop(true).spawn().unwrap();
+    let pid = Pid::from_raw(stray.id().unwrap().cast_signed());
+    prlimit(pid, Resource::Locks, Rlimit { current: mark, maximum: None }).unwrap();
+    let process = format!("process {} (sleep)", stray.id().unwrap());
+    assert_found(&doctor(&node, &[]).await, "processes", "failure", &process);
 }
 
 #[tokio::test]

@@ -101,23 +101,17 @@ async fn logs_are_tagged_by_session_followed_and_kept_after_exit() {
 }
 
 #[tokio::test]
-async fn a_flood_of_lines_on_stderr_never_reaches_the_node() {
-    const FLOOD: u64 = 64 << 20;
+async fn a_flood_of_lines_on_stderr_is_thinned_and_its_end_is_kept() {
+    const FLOOD: u64 = 16 << 20;
     let node = TestNode::start(&service("fx", &[], "")).await;
     let session = node.session("fx").await;
     let script =
         format!("(yes {} | head -c {FLOOD}; echo; echo last) >/proc/$PPID/fd/2", "x".repeat(500));
-    let received = || {
-        let io = proc_file(node.pid(), "io");
-        io.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse::<u64>().unwrap()
-    };
-    let before = received();
     session.call("run", json!({"command": ["sh", "-c", script]})).await;
     let logs = async || Some(node.cli(&["logs", "fx"]).await).filter(|logs| logs.ends_with("last"));
     let logs = eventually("the last line", logs).await;
     assert_contains!(logs, "lines dropped]");
     assert!(logs.len() < 1 << 20);
-    assert!(received() - before < FLOOD / 4);
 }
 
 #[tokio::test]

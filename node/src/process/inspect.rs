@@ -49,10 +49,10 @@ pub fn leftovers(home: &Path) -> Vec<Anomaly> {
         std::iter::successors(Process::find(process.parent), |p| Process::find(p.parent))
             .any(|ancestor| ancestor.name == SUPERVISOR)
     };
-    marks.find(None).iter().filter(|process| !supervised(process)).map(stray).collect()
+    marks.find().filter(|(_, process)| !supervised(process)).map(stray).collect()
 }
 
-fn stray(process: &Process) -> Anomaly {
+fn stray((_, process): (u32, Process)) -> Anomaly {
     Anomaly::Stray { pid: process.pid, name: text::plain(&process.name, 20) }
 }
 
@@ -73,7 +73,7 @@ fn look(marks: Marks, trees: &[Arc<Shared>]) -> Vec<Anomaly> {
             }
         }
     }
-    found.extend(marks.find(None).iter().filter(|p| !owners.contains_key(&p.pid)).map(stray));
+    found.extend(marks.find().filter(|(_, p)| !owners.contains_key(&p.pid)).map(stray));
     let zombies = family.descendants(std::process::id()).into_iter().filter(|p| p.zombie);
     found.extend(zombies.map(|Process { pid, parent, .. }| Anomaly::Zombie {
         pid,

@@ -13,6 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rustix::process::{self, Resource, Rlimit, Signal};
 
 use super::{GRACE, procfs::Process};
@@ -41,17 +42,38 @@ impl Marks {
     }
 
     /// The serial number of the tree that a process comes from.
-    pub fn tree_of(self, process: &Process) -> Option<u32> {
+    fn tree_of(self, process: &Process) -> Option<u32> {
         let mark = process.limit("Max file locks")?;
         (mark >> SERIAL_BITS == self.0).then_some(mark as u32 & SERIAL)
     }
 
-    /// The running processes of one tree, or of all.
-    pub fn find(self, serial: Option<u32>) -> Vec<Process> {
+    /// Every running process that has one of these marks, with its tree's serial number.
+    pub fn find(self) -> impl Iterator<Item = (u32, Process)> {
         Process::all()
             .filter(|process| !process.zombie && process.pid != std::process::id())
-            .filter(|process| self.tree_of(process).is_some_and(|n| serial.is_none_or(|s| s == n)))
-            .collect()
+            .filter_map(move |process| Some((self.tree_of(&process)?, process)))
+    }
+}
+
+/// Shares scans of `/proc` among trees that lose their supervisors at once.
+#[derive(Default)]
+pub struct Scans(Mutex<Scan>);
+
+#[derive(Default)]
+struct Scan {
+    began: Option<Instant>,
+    found: Vec<(u32, Process)>,
+}
+
+impl Scans {
+    /// The processes of one tree, from a scan that began after this call did. Blocks.
+    pub fn tree(&self, marks: Marks, serial: u32) -> Vec<Process> {
+        let asked = Some(Instant::now());
+        let mut last = self.0.lock();
+        if last.began <= asked {
+            *last = Scan { began: Some(Instant::now()), found: marks.find().collect() };
+        }
+        last.found.iter().filter(|(tree, _)| *tree == serial).map(|(_, p)| p.clone()).collect()
     }
 }
 
@@ -67,16 +89,17 @@ pub fn apply(mark: u64) {
 
 /// Sends SIGTERM, then SIGKILL until nothing is found. Blocks, and returns how many there were.
 pub fn end_all(find: impl Fn() -> Vec<Process>) -> usize {
-    let (start, mut left) = (Instant::now(), find());
-    let found = left.len();
+    let mut left = find();
+    let (start, found, mut killed) = (Instant::now(), left.len(), None);
     terminate(&left);
     while !left.is_empty() {
-        if start.elapsed() > 3 * GRACE {
+        if killed.is_some_and(|at: Instant| at.elapsed() > 2 * GRACE) {
             let pids: Vec<_> = left.iter().map(|process| process.pid).collect();
             tracing::error!(?pids, "processes survive SIGKILL");
             break;
         } else if start.elapsed() > GRACE {
             left.iter().for_each(|process| process.signal(Signal::KILL));
+            killed.get_or_insert_with(Instant::now);
         }
         thread::sleep(Duration::from_millis(50));
         left = find();

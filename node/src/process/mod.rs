@@ -55,6 +55,7 @@ const RECENT_EXITS: usize = 50;
 pub struct Processes {
     home: PathBuf,
     marks: Marks,
+    scans: mark::Scans,
     /// The soft limit that the node was started with, which servers get back: some loop over every
     /// possible descriptor, or use `select`.
     descriptor_limit: Option<u64>,
@@ -101,7 +102,7 @@ impl Processes {
     /// earlier node of this home left running.
     pub fn start(home: &Path, telemetry: Arc<Telemetry>) -> io::Result<Arc<Self>> {
         let marks = Marks::of(home)?;
-        let swept = mark::end_all(|| marks.find(None));
+        let swept = mark::end_all(|| marks.find().map(|(_, process)| process).collect());
         if swept > 0 {
             tracing::warn!(processes = swept, "ended processes that an earlier node left behind");
         }
@@ -111,6 +112,7 @@ impl Processes {
         Ok(Arc::new(Self {
             home: home.canonicalize()?,
             marks,
+            scans: mark::Scans::default(),
             descriptor_limit: raise_descriptor_limit(),
             telemetry,
             state: Mutex::default(),

@@ -309,7 +309,7 @@ impl Supervisor {
     }
 
     /// Returns the server's exit status, once no process of the tree is left.
-    async fn follow(mut self, processes: &Processes, tree: &Shared) -> String {
+    async fn follow(mut self, processes: &Arc<Processes>, tree: &Shared) -> String {
         let (mut status, mut stopping, mut ended) = (None, false, false);
         let mut overdue = std::pin::pin!(async {
             tree.stop.cancelled().await;
@@ -353,8 +353,9 @@ impl Supervisor {
         }
         if !ended {
             tree.ended(EndReason::Failed, "the server's supervisor was killed".into());
-            let (marks, serial) = (processes.marks, tree.serial);
-            let left = blocking(move || mark::end_all(|| marks.find(Some(serial)))).await;
+            let (node, serial) = (processes.clone(), tree.serial);
+            let left =
+                blocking(move || mark::end_all(|| node.scans.tree(node.marks, serial))).await;
             let (service, pid) = (&tree.service, tree.pid());
             tracing::warn!(%service, pid, processes = left, "ended a tree that lost its supervisor");
         }

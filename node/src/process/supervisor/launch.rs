@@ -90,7 +90,12 @@ fn spawn(
         // This fails only if the hard limit has since been lowered below it.
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
         // What the node was granted so that it can switch users is not for its servers.
-        let _ = thread::clear_ambient_capability_set();
+        // Clearing the inheritable set clears the ambient one too.
+        let held = thread::capabilities(None)?;
+        if !held.inheritable.is_empty() {
+            let inheritable = CapabilitySet::empty();
+            thread::set_capabilities(None, CapabilitySets { inheritable, ..held })?;
+        }
         if let Some(user) = &user {
             user.assume()?;
         }

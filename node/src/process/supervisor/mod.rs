@@ -13,6 +13,7 @@ use std::{
     env,
     ffi::CString,
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    ops::RangeInclusive,
     os::{
         fd::{AsFd, OwnedFd},
         unix::{net::UnixStream, process::ExitStatusExt},
@@ -38,8 +39,9 @@ use super::{
 };
 
 const MEMORY_PERIOD: Duration = Duration::from_millis(250);
-/// A process that forks as it is killed leaves a child for the next round.
-const KILL_PERIOD: Duration = Duration::from_millis(20);
+/// The pause between rounds of SIGKILL. A process that forks as it is killed leaves a child for the
+/// next round; one that is stuck in the kernel must not keep the supervisor busy.
+const KILL_PAUSE: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(1);
 
 /// The first line of `main`. In a supervisor it never returns.
 pub fn supervise_if_asked() {
@@ -80,6 +82,7 @@ fn supervise(fresh: &Fresh) -> io::Result<()> {
         server: Some(pid),
         phase: Phase::Running,
         due: plan.max_memory.map(|_| Instant::now() + MEMORY_PERIOD),
+        kill_pause: *KILL_PAUSE.start(),
         max_memory: plan.max_memory.unwrap_or(u64::MAX),
     };
     match handed_over {
@@ -116,6 +119,7 @@ struct Supervisor {
     phase: Phase,
     /// When the phase has its next step.
     due: Option<Instant>,
+    kill_pause: Duration,
     max_memory: u64,
 }
 
@@ -229,7 +233,8 @@ impl Supervisor {
             Phase::Terminating => self.advance(Phase::Killing),
             Phase::Killing => {
                 tree().iter().for_each(|process| process.signal(Signal::KILL));
-                self.due = Some(Instant::now() + KILL_PERIOD);
+                self.due = Some(Instant::now() + self.kill_pause);
+                self.kill_pause = (self.kill_pause * 5 / 4).min(*KILL_PAUSE.end());
             }
         }
     }
