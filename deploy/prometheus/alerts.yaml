@@ -1,4 +1,4 @@
-# Alert rules for slotmesh nodes. docs/operations.md says what to do about each.
+# Alert rules for slotmesh nodes. docs/deploy.md lists them.
 groups:
   - name: slotmesh
     rules:
