@@ -6,6 +6,7 @@ mod admin;
 mod binaries;
 mod client;
 mod node;
+pub mod peer;
 pub mod procfs;
 mod route;
 pub mod rpc;

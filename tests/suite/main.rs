@@ -19,6 +19,7 @@ mod isolation;
 mod legacy_sse;
 mod limits;
 mod logging;
+mod mesh;
 mod metrics;
 mod page;
 mod partner_commands;

@@ -18,6 +18,8 @@ mod pairing;
 mod pump;
 mod remote;
 mod tally;
+#[cfg(test)]
+mod tests;
 mod ticket;
 mod view;
 mod wire;

@@ -1,0 +1,1 @@
+"""Nodes on separate hosts, behind NATs and firewalls that the tests make."""
