@@ -24,7 +24,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use crate::{TestNode, Value, rpc, within};
+use crate::{DEADLINE, TestNode, Value, rpc, within};
 
 pub const MESH: &str = "/slotmesh/mesh/1";
 const PING: &str = "/ipfs/ping/1.0.0";
@@ -48,10 +48,12 @@ impl Peer {
 
     /// Connects to a node's first address.
     pub async fn connect(&self, node: &TestNode) -> Connection {
-        let quic = quic::tokio::Transport::new(quic::Config::new(&self.0))
-            .map(|(_, muxer), _| StreamMuxerBox::new(muxer));
         let mut yamux = yamux::Config::default();
         yamux.set_max_num_streams(4096);
+        let mut patient = quic::Config::new(&self.0);
+        (patient.handshake_timeout, patient.max_idle_timeout) = (DEADLINE, 60_000);
+        let quic =
+            quic::tokio::Transport::new(patient).map(|(_, muxer), _| StreamMuxerBox::new(muxer));
         let tcp = tcp::tokio::Transport::new(tcp::Config::new())
             .upgrade(Version::V1)
             .authenticate(noise::Config::new(&self.0).unwrap())

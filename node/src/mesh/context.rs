@@ -30,9 +30,10 @@ impl Context {
     pub fn addresses(&self) -> Vec<Multiaddr> {
         let state = self.access.state();
         let relays = state.partners.values().filter(|p| p.use_relay).flat_map(|p| &p.peers);
+        let share = (MAX_ADDRESSES / 2 / relays.clone().count().max(1)).max(2);
         let relayed = relays.flat_map(|relay| {
             let direct = relay.addresses.iter().filter(|a| Route::of(a) != Some(Route::Relayed));
-            direct.map(|address| address::through(relay.id, address))
+            direct.take(share).map(|address| address::through(relay.id, address))
         });
         let relayed: Vec<_> = relayed.take(MAX_ADDRESSES / 2).collect();
         let mut addresses = self.network.addresses().borrow().clone();

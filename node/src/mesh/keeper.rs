@@ -31,6 +31,8 @@ const RETRY: Duration = Duration::from_secs(5);
 const RARELY: Duration = Duration::from_secs(600);
 /// A link that lasts this long was a success, and one that has been second best for so long goes.
 const SETTLED: Duration = Duration::from_secs(5);
+/// Long sessions keep old circuits open, and each try at a direct path would add one.
+const MAX_CIRCUITS: usize = 4;
 
 /// Why a node is kept connected.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -129,7 +131,9 @@ impl Keeper {
         let mut retry = Backoff::new(Duration::from_secs(2), RARELY);
         loop {
             retry.wait().await;
-            if let Some(peer) = self.peer(&self.context.access.state()) {
+            if self.remote.presence().links.len() < MAX_CIRCUITS
+                && let Some(peer) = self.peer(&self.context.access.state())
+            {
                 // The relayed link goes on serving either way.
                 let _ = self.context.network.dial(&peer).await;
             }
@@ -199,29 +203,34 @@ impl Keeper {
         loop {
             let update = channel.reader.read(MAX_UPDATE).await?;
             let Some(node) = catalogue.apply(update)? else { continue };
+            self.learn(name, &node).await;
             if !self.remote.presence().online {
                 tracing::info!(partner = %name, peer = %self.remote.id, relayed, "a partner is online");
             }
             let current = Arc::new(catalogue.clone());
             self.remote.update(|now| (now.online, now.catalogue) = (true, current));
             retry.reset();
-            self.learn(&node).await?;
         }
     }
 
     /// Stores the node's addresses and its offer to relay, if they are news.
-    async fn learn(&self, node: &Node) -> anyhow::Result<()> {
+    async fn learn(&self, name: &Name, node: &Node) {
         let peer = Peer { id: self.remote.id, addresses: address::decode(&node.addresses) };
+        // A relay sees who this node's other partners are, so a guest cannot make itself one.
+        let is_guest = self.context.access.state().invites.contains_key(name);
+        let use_relay = node.relay && !is_guest;
         let is_news = self.remote.is_partner_with(|stored| {
-            let same = stored.use_relay == node.relay && stored.peers.contains(&peer);
+            let same = stored.use_relay == use_relay && stored.peers.contains(&peer);
             stored.origin == Origin::Api && !same
         });
         if is_news {
-            self.context.access.learn(peer.id, peer.addresses, node.relay).await?;
+            if let Err(cause) = self.context.access.learn(peer.id, peer.addresses, use_relay).await
+            {
+                tracing::error!(partner = %name, %cause, "cannot store a partner's addresses");
+            }
             // A partner cannot keep the disk busy.
             sleep(SOON).await;
         }
-        Ok(())
     }
 
     /// Holds a reservation for as long as the node is this one's relay.

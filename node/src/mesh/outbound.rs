@@ -50,6 +50,10 @@ pub async fn open(
             RefusalKind::Unreachable => {
                 kind.because(format!("partner `{partner}` is unreachable: {message}"))
             }
+            // That is about the nodes. To a client it would mean that its own token is bad.
+            RefusalKind::Unauthenticated => {
+                RefusalKind::Unreachable.because(format!("partner `{partner}` answers: {message}"))
+            }
             _ => kind.because(format!("partner `{partner}`: {message}")),
         })?;
 

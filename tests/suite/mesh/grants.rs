@@ -98,7 +98,7 @@ async fn a_change_of_grants_reaches_live_sessions_and_the_catalogue() {
     let call = session.busy_until(&owner.scratch.gate("never")).await;
 
     owner.cli(&["grant", "guest", "--add", "fx:whoami", "--remove", "fx:wait"]).await;
-    assert_contains!(rpc::error(&call.await.unwrap()), "not granted");
+    assert_contains!(rpc::error(&call.await.unwrap()), "revoked");
     assert_eq!(session.call("whoami", json!({})).await, session.pid().to_string());
     catalogue_becomes(&guest, json!(["echo", "whoami"])).await;
 

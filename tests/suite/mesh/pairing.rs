@@ -124,7 +124,8 @@ async fn a_revocation_ends_a_call_and_holds_after_a_restart() {
     assert!(owner.rows("partners").await.is_empty() && guest.rows("partners").await.is_empty());
     // A node that insists gets nothing.
     reconfigure(&guest, &declared("owner", [&owner], "")).await;
-    assert_contains!(guest.open("owner/fx").await.unwrap_err().error(), "not paired");
+    let refusal = guest.open("owner/fx").await.unwrap_err();
+    assert_contains!(refusal.assert_status(502).error(), "not paired");
 }
 
 #[tokio::test]

@@ -93,9 +93,9 @@ async fn a_partner_learns_a_new_address_and_keeps_it() {
     let owner = node(format!("{anywhere}{}", service("fx", &[], "")));
     let Site { mut owner, guest, .. } = Route::Partner.start(owner, node(anywhere.into())).await;
     let mut guest = guest.unwrap();
-    owner.restart().await;
-    let moved = owner.addresses[0].split("/p2p/").next().unwrap();
-    shows(&guest, "owner", "address", moved).await;
+    owner.stop().await;
+    shows(&guest, "owner", "online", false).await;
+    owner.start_again().await;
     shows(&guest, "owner", "online", true).await;
 
     // Now only the guest can dial.

@@ -103,6 +103,18 @@ async fn a_node_follows_its_relay_grant() {
 }
 
 #[tokio::test]
+async fn a_guest_cannot_make_itself_its_inviters_relay() {
+    let (owner, guest) = tokio::join!(
+        TestNode::start(""),
+        TestNode::builder().config(service("fx", &[], "")).start()
+    );
+    pair(&owner, &guest, &[]).await;
+    guest.cli(&["grant", "owner", "--relay", "--add", "fx"]).await;
+    owner.health_becomes("guest/fx", "healthy").await;
+    assert_eq!(owner.json(&["status"]).await["addresses"], json!(owner.addresses));
+}
+
+#[tokio::test]
 async fn circuits_are_charged_to_their_destination_and_cannot_be_kept_half_open() {
     let relay = TestNode::start("[relay]\nmax_circuits_per_peer = 2").await;
     let owner = behind(&relay).await;
