@@ -64,7 +64,9 @@ impl Streamable {
             this.sessions.retire(id);
         });
         let mut response = exchange(&call, &streams, packet, true).await?;
-        if control.reason().is_none() {
+        // A drain can end the session right after its handshake. With the id the client then gets
+        // 404 and starts again; without it, 400.
+        if control.reason().is_none() || response.status().is_success() {
             response.headers_mut().insert(SESSION_ID, header);
         }
         Ok(response)
