@@ -121,6 +121,18 @@ def test_draining_a_replica_fails_no_call_in_flight(pool, clients, tmp_path):
     assert all("-31404" in str(error) for _, error in load.failed), load.failed
 
 
+def test_a_crowd_finds_its_way_back_through_a_restarted_relay(world, clients):
+    relay, office = world.public("relay"), world.internet.behind_nat("office", "symmetric")
+    host = world.internet.behind_nat("owner", "symmetric")
+    owner = world.start("owner", host, service("owner", "slots = 64"))
+    owner.join(relay, "--relay")
+    guests = list(clients.map(lambda n: world.start(f"guest{n}", office, p2p=["none"]), range(16)))
+    list(clients.map(lambda guest: guest.join(owner, "--service", "svc"), guests))
+    relay.node.stop()
+    relay.node.start()
+    assert all(clients.map(lambda guest: echoes(guest.session_soon("owner/svc")), guests))
+
+
 def test_fifty_partners_use_one_provider_at_once(world, clients):
     provider = world.public("provider", service("provider", "slots = 64"))
     office = world.internet.behind_nat("office")

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, error::Error, net::IpAddr, time::Duration};
 
 use futures::{
     FutureExt, StreamExt,
-    future::{BoxFuture, join_all},
+    future::{BoxFuture, join_all, select_all},
     stream::FuturesUnordered,
 };
 use libp2p::{Multiaddr, PeerId, multiaddr::Protocol, swarm::DialError};
@@ -14,9 +14,13 @@ use super::{Network, driver::Command};
 use crate::{
     config::Peer,
     mesh::address::{self, Route},
+    secret,
 };
 
 const HEAD_START: Duration = Duration::from_millis(300);
+/// A request for a circuit is repeated after this long, or up to twice as long.
+const CIRCUIT_PATIENCE: Duration = Duration::from_millis(1500);
+const CIRCUIT_REQUESTS: u32 = 3;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_IPS_OF_A_NAME: usize = 8;
 
@@ -63,8 +67,16 @@ impl Network {
             dialling.await.map_err(|cause| format!("its relay is unreachable: {cause}"))?;
         }
         let link = direct().ok_or("its relay hung up")?;
-        let addresses = vec![address::through(relay, &link.address)];
-        self.ask(|done| Command::Dial { peer, addresses, done }).await?
+        // A libp2p relay sets up ten circuits to a node at once, and never answers the others.
+        let requests = (0..CIRCUIT_REQUESTS).map(|earlier| {
+            let addresses = vec![address::through(relay, &link.address)];
+            let [jitter] = secret::random();
+            Box::pin(async move {
+                sleep((CIRCUIT_PATIENCE + CIRCUIT_PATIENCE * jitter.into() / 256) * earlier).await;
+                self.ask(|done| Command::Dial { peer, addresses, done }).await?
+            })
+        });
+        select_all(requests).await.0
     }
 
     async fn dial_any(&self, peer: PeerId, addresses: Vec<&Multiaddr>) -> Result<(), String> {
@@ -120,7 +132,7 @@ pub fn describe(error: &DialError) -> String {
                         if address::relay_of(address).is_some() { "the relay at " } else { "" };
                     format!("{via}{}: {}", address::socket_of(address), root_cause(error))
                 };
-            failures.iter().take(3).map(describe).collect::<Vec<_>>().join("; ")
+            failures.iter().take(2).map(describe).collect::<Vec<_>>().join("; ")
         }
         DialError::WrongPeerId { address, obtained } => {
             format!("{}: another node is there ({obtained})", address::socket_of(address))
@@ -135,5 +147,6 @@ pub fn describe(error: &DialError) -> String {
 /// libp2p wraps an error in layers that add nothing for a reader.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| (*error).source());
-    causes.map(ToString::to_string).filter(|text| !text.is_empty()).last().unwrap_or_default()
+    let root = causes.map(ToString::to_string).filter(|text| !text.is_empty()).last();
+    root.unwrap_or_default().trim_end_matches('.').into()
 }
