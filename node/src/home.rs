@@ -17,6 +17,9 @@ use anyhow::{Context, bail, ensure};
 
 pub const SOCKET: &str = "admin.sock";
 
+/// SQLite opens no file whose real path is longer than 512 bytes.
+const MAX_LEN: usize = 490;
+
 /// A child that a killed node had forked, and that has not reached `exec`, still holds its lock.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -32,6 +35,8 @@ impl Home {
         let unusable = || format!("`{}` cannot be the node's home", path.display());
         let path = std::path::absolute(path).with_context(unusable)?;
         make_private(&path).with_context(unusable)?;
+        let length = path.canonicalize().with_context(unusable)?.as_os_str().len();
+        ensure!(length <= MAX_LEN, "the home's path has {length} bytes, and may have {MAX_LEN}");
         let lock = File::options().append(true).create(true).mode(0o600).open(path.join("lock"));
         let (lock, began) = (lock.with_context(unusable)?, Instant::now());
         loop {
@@ -96,10 +101,9 @@ impl SocketPath {
         let path = format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into();
         Ok(Self { path, _folder: Some(folder) })
     }
-}
 
-impl AsRef<Path> for SocketPath {
-    fn as_ref(&self) -> &Path {
+    /// Borrowed, since it leads through a descriptor that must stay open until it has been used.
+    pub fn get(&self) -> &Path {
         &self.path
     }
 }

@@ -209,7 +209,7 @@ async fn a_second_node_is_refused_and_a_dead_ones_socket_is_no_obstacle() {
 #[tokio::test]
 async fn a_home_may_be_longer_than_a_socket_address() {
     let scratch = Scratch::new();
-    let home = scratch.path(&"a long folder/".repeat(30));
+    let home = scratch.path(&"a long folder/".repeat(20));
     let command = |args: &[&str]| {
         let mut command = tokio::process::Command::new(slotmesh_tests::slotmesh());
         command.env("SLOTMESH_HOME", &home).args(args).kill_on_drop(true);
@@ -219,6 +219,10 @@ async fn a_home_may_be_longer_than_a_socket_address() {
     let serves = async || command(&["status"]).output().await.unwrap().status.success();
     eventually("the node to serve", serves).await;
     assert_eq!(mode(Path::new(&home).join("admin.sock")), 0o600);
+
+    let longer = home.clone() + &"x/".repeat(200);
+    let refused = command(&RUN).args(["--home", &longer]).output().await.unwrap();
+    assert_contains!(String::from_utf8_lossy(&refused.stderr), "may have 490");
 }
 
 async fn tcp_node(more: &str) -> (TestNode, String) {

@@ -220,6 +220,13 @@ async fn entries_that_point_back_at_the_node_are_skipped() {
         assert_contains!(shown, "points back at this node");
     }
     assert_eq!(node.rows("list").await.len(), 1);
+
+    let proxied = TestNode::start("[http]\npublic_url = 'https://localhost:1/team'").await;
+    let listener = proxied.json(&["status"]).await["http_address"].as_str().unwrap().to_owned();
+    for url in [format!("http://{listener}/mcp"), "https://localhost:1/team/mcp/fx".into()] {
+        let file = save(&proxied, "config", &json!({"servers": {"a": {"url": url}}}).to_string());
+        assert_contains!(proxied.cli(&["import", &file]).await, "points back at this node");
+    }
 }
 
 #[tokio::test]

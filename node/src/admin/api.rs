@@ -46,6 +46,7 @@ pub struct Api {
     reloader: Arc<Reloader>,
     page: Page,
     http_url: String,
+    http_address: SocketAddr,
     no_auth: bool,
     home: PathBuf,
     tcp_address: Option<SocketAddr>,
@@ -59,7 +60,7 @@ pub struct Api {
 
 impl Api {
     pub fn new(
-        Parts { router, reloader, page, http_url, no_auth }: Parts,
+        Parts { router, reloader, page, http_url, http_address, no_auth }: Parts,
         home: PathBuf,
         tcp_address: Option<SocketAddr>,
         closing: CancellationToken,
@@ -72,6 +73,7 @@ impl Api {
             reloader,
             page,
             http_url,
+            http_address,
             no_auth,
             home,
             tcp_address,
@@ -145,6 +147,7 @@ impl Admin for Api {
             peer_id: mesh.peer_id().to_string(),
             addresses: mesh.addresses().iter().map(ToString::to_string).collect(),
             http_url: self.http_url.clone(),
+            http_address: self.http_address.to_string(),
             no_auth: self.no_auth,
             admin_address: self.tcp_address.map(|at| at.to_string()).unwrap_or_default(),
             config_file: self.reloader.path().map(|p| p.display().to_string()).unwrap_or_default(),

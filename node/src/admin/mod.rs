@@ -10,6 +10,7 @@ mod status;
 use std::{
     fs::{self, Permissions},
     io,
+    net::SocketAddr,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -43,6 +44,7 @@ pub struct Parts {
     pub reloader: Arc<Reloader>,
     pub page: Page,
     pub http_url: String,
+    pub http_address: SocketAddr,
     pub no_auth: bool,
 }
 
@@ -107,7 +109,7 @@ fn bind(home: &Path, socket: &Path) -> io::Result<UnixListener> {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
         _ => {}
     }
-    let listener = UnixListener::bind(SocketPath::of(home)?)?;
+    let listener = UnixListener::bind(SocketPath::of(home)?.get())?;
     fs::set_permissions(socket, Permissions::from_mode(0o600))?;
     Ok(listener)
 }

@@ -10,8 +10,9 @@ use clap::ArgGroup;
 use slotmesh_proto::v1;
 
 use super::{
-    client::Client,
+    client::{Client, period},
     output::{self, counted, hint, out},
+    paths::{absolute, names_file_in},
 };
 use crate::{
     config::{Period, Size},
@@ -163,27 +164,6 @@ impl Add {
             summary: None,
         })
     }
-}
-
-pub fn period(period: Option<Period>) -> Option<slotmesh_proto::Duration> {
-    period?.get().try_into().ok()
-}
-
-/// Whether an argument, or the value in `--flag=value`, is a path relative to `folder`.
-pub fn names_file_in(folder: impl AsRef<Path>, argument: &str) -> bool {
-    let path = argument.split_once('=').map_or(argument, |(_, value)| value);
-    let relative = !path.is_empty() && !path.starts_with('/');
-    relative
-        && (path.starts_with("./")
-            || path.starts_with("../")
-            || folder.as_ref().join(path).exists())
-}
-
-pub fn absolute(path: impl AsRef<Path>) -> Result<String> {
-    let path = path.as_ref();
-    let unusable = || format!("the path `{}` cannot be used", path.display());
-    let absolute = std::path::absolute(path).with_context(unusable)?;
-    absolute.to_str().map(Into::into).context("it is not UTF-8").with_context(unusable)
 }
 
 fn variable(text: &str) -> Result<(String, String)> {

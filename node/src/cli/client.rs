@@ -13,6 +13,7 @@ use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::{
+    config::Period,
     home::{self, SocketPath},
     text,
 };
@@ -35,7 +36,7 @@ pub fn invocation(home: &Path) -> String {
 }
 
 pub async fn connect(home: &Path) -> anyhow::Result<Client> {
-    let stream = async { UnixStream::connect(SocketPath::of(home)?).await }.await;
+    let stream = async { UnixStream::connect(SocketPath::of(home)?.get()).await }.await;
     let mut stream = Some(stream.map_err(|error| match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => NoNode(home.into()).into(),
         kind => {
@@ -65,6 +66,10 @@ pub async fn status(node: &mut Client) -> tonic::Result<v1::GetStatusResponse> {
 
 pub async fn services(node: &mut Client) -> tonic::Result<Vec<v1::ServiceInfo>> {
     Ok(node.list_services(v1::ListServicesRequest {}).await?.into_inner().services)
+}
+
+pub fn period(period: Option<Period>) -> Option<slotmesh_proto::Duration> {
+    period?.get().try_into().ok()
 }
 
 /// What a person is told about an error, which may be a failed call.

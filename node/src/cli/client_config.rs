@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use slotmesh_proto::v1;
 
 use super::{
-    add::absolute,
     client::{self, Client},
     output::{self, Format, hint, out},
+    paths::absolute,
 };
 use crate::name::Target;
 

@@ -11,6 +11,7 @@ mod import;
 mod node;
 mod output;
 mod partners;
+mod paths;
 mod services;
 mod stdio;
 mod tokens;
@@ -46,6 +47,25 @@ A TARGET is SERVICE or PARTNER/SERVICE. To try it:
 enum Command {
     /// Run the node, until SIGINT or SIGTERM
     Run(node::Run),
+    #[command(flatten)]
+    Ask(Ask),
+    /// Print the node's peer id
+    Id(node::Id),
+    /// Validate a config file; needs no node
+    Check(node::Check),
+    /// Look for faults in the node and its setup, and say how to fix each
+    Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+
+    /// The stdio server behind `run --demo`
+    #[command(hide = true)]
+    SampleServer,
+}
+
+/// The commands that need a running node.
+#[derive(Subcommand)]
+enum Ask {
     /// Show who the node is, where it listens, and a link to its status page
     Status(Format),
     /// Register a command or a URL as a service, if its first probe succeeds
@@ -80,8 +100,6 @@ enum Command {
     Revoke(partners::Revoke),
     /// List partners, with their connections and fingerprints
     Partners(Format),
-    /// Print the node's peer id
-    Id(node::Id),
 
     /// List sessions, spares, probes and bridges, with their processes
     Ps(Format),
@@ -93,16 +111,6 @@ enum Command {
     Audit(fleet::Audit),
     /// Apply the config file again, and print what changed
     Reload,
-    /// Validate a config file; needs no node
-    Check(node::Check),
-    /// Look for faults in the node and its setup, and say how to fix each
-    Doctor(doctor::Args),
-    /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
-
-    /// The stdio server behind `run --demo`
-    #[command(hide = true)]
-    SampleServer,
 }
 
 pub fn main() -> ExitCode {
@@ -125,50 +133,44 @@ fn run(home: Option<PathBuf>, command: Command) -> anyhow::Result<ExitCode> {
             clap_complete::generate(shell, &mut Cli::command(), "slotmesh", &mut script);
             out!("{}", String::from_utf8_lossy(&script).trim_end());
         }
-        command => {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let outcome = runtime.block_on(ask_node(&home()?, command));
-            // A read of a terminal cannot be cancelled, and must not keep the process alive.
-            runtime.shutdown_background();
-            return outcome;
-        }
+        Command::Id(_) => block_on(node::id(&home()?))?,
+        Command::Doctor(args) => return block_on(doctor::run(&home()?, args)),
+        Command::Ask(command) => block_on(ask(&home()?, command))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn ask_node(home: &Path, command: Command) -> anyhow::Result<ExitCode> {
-    if let Command::Doctor(args) = command {
-        return doctor::run(home, args).await;
-    }
+fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A read of a terminal cannot be cancelled, and must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn ask(home: &Path, command: Ask) -> anyhow::Result<()> {
     let node = &mut client::connect(home).await?;
     match command {
-        Command::Status(format) => node::status(node, home, format).await,
-        Command::Add(add) => add.run(node).await,
-        Command::Remove(remove) => remove.run(node).await,
-        Command::Import(import) => import.run(node, home).await,
-        Command::List(format) => services::list(node, format).await,
-        Command::Call(call) => call.run(node).await,
-        Command::Connect(connect) => connect.run(node).await,
-        Command::ClientConfig(config) => config.run(node, home).await,
-        Command::Token(token) => token.run(node).await,
-        Command::Tokens(format) => tokens::list(node, format).await,
-        Command::Invite(invite) => invite.run(node).await,
-        Command::Invites(invites) => invites.run(node).await,
-        Command::Join(join) => join.run(node).await,
-        Command::Grant(grant) => grant.run(node).await,
-        Command::Revoke(revoke) => revoke.run(node).await,
-        Command::Partners(format) => partners::list(node, format).await,
-        Command::Id(_) => node::id(node).await,
-        Command::Ps(format) => fleet::ps(node, format).await,
-        Command::Kill(kill) => kill.run(node).await,
-        Command::Logs(logs) => logs.run(node).await,
-        Command::Audit(audit) => audit.run(node).await,
-        Command::Reload => node::reload(node).await,
-        Command::Run(_)
-        | Command::Check(_)
-        | Command::Doctor(_)
-        | Command::Completions { .. }
-        | Command::SampleServer => unreachable!("these need no node"),
+        Ask::Status(format) => node::status(node, home, format).await,
+        Ask::Add(add) => add.run(node).await,
+        Ask::Remove(remove) => remove.run(node).await,
+        Ask::Import(import) => import.run(node, home).await,
+        Ask::List(format) => services::list(node, format).await,
+        Ask::Call(call) => call.run(node).await,
+        Ask::Connect(connect) => connect.run(node).await,
+        Ask::ClientConfig(config) => config.run(node, home).await,
+        Ask::Token(token) => token.run(node).await,
+        Ask::Tokens(format) => tokens::list(node, format).await,
+        Ask::Invite(invite) => invite.run(node).await,
+        Ask::Invites(invites) => invites.run(node).await,
+        Ask::Join(join) => join.run(node).await,
+        Ask::Grant(grant) => grant.run(node).await,
+        Ask::Revoke(revoke) => revoke.run(node).await,
+        Ask::Partners(format) => partners::list(node, format).await,
+        Ask::Ps(format) => fleet::ps(node, format).await,
+        Ask::Kill(kill) => kill.run(node).await,
+        Ask::Logs(logs) => logs.run(node).await,
+        Ask::Audit(audit) => audit.run(node).await,
+        Ask::Reload => node::reload(node).await,
     }
-    .map(|()| ExitCode::SUCCESS)
 }

@@ -73,6 +73,7 @@ pub async fn status(node: &mut Client, home: &Path, format: Format) -> Result<()
             "peer_id": status.peer_id,
             "addresses": status.addresses,
             "http_url": status.http_url,
+            "http_address": status.http_address,
             "no_auth": status.no_auth,
             "admin_address": non_empty(&status.admin_address),
             "page_url": page,
@@ -109,7 +110,8 @@ pub struct Id {
     pub key_file: Option<PathBuf>,
 }
 
-pub async fn id(node: &mut Client) -> Result<()> {
+pub async fn id(home: &Path) -> Result<()> {
+    let node = &mut client::connect(home).await?;
     out!("{}", client::status(node).await?.peer_id);
     Ok(())
 }

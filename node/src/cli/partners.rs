@@ -10,8 +10,7 @@ use serde_json::{Value, json};
 use slotmesh_proto::v1;
 
 use super::{
-    add::period,
-    client::Client,
+    client::{Client, period},
     output::{self, Format, field, hint, label, optional, out},
 };
 use crate::{

@@ -92,7 +92,8 @@ async fn serve(
     let reloader = Reloader::new(source, file, registry.clone());
     let router = Arc::new(Router { access, registry, mesh, processes, telemetry });
 
-    let (page, http_url) = (Page::new(router.clone()), http_url(config, http.local_addr()?));
+    let http_address = http.local_addr()?;
+    let (page, http_url) = (Page::new(router.clone()), http_url(config, http_address));
     let (mut listeners, close) = (JoinSet::new(), CancellationToken::new());
     let ingress = Ingress::new(router.clone(), page.clone(), config, options.no_auth);
     listeners.spawn(http.serve(move |request| ingress.clone().serve(request), close.clone()));
@@ -107,6 +108,7 @@ async fn serve(
         reloader: reloader.clone(),
         page,
         http_url: http_url.clone(),
+        http_address,
         no_auth: options.no_auth,
     };
     let admin = admin::serve(home, parts, &config.admin).await?;

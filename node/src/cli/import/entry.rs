@@ -16,7 +16,7 @@ use super::{
     variables::unset,
 };
 use crate::{
-    cli::add::{absolute, names_file_in},
+    cli::paths::{absolute, names_file_in},
     config::decode_text,
 };
 

@@ -171,16 +171,15 @@ impl ThisNode<'_> {
     }
 
     fn serves(&self, url: &str) -> bool {
-        let (Ok(url), Ok(own)) = (Url::parse(url), Url::parse(&self.status.http_url)) else {
-            return false;
+        let Ok(url) = Url::parse(url) else { return false };
+        let is_under = |own: Url| {
+            let route = url.path().strip_prefix(own.path().trim_end_matches('/'));
+            (url.host() == own.host() || (is_local(&url) && is_local(&own)))
+                && url.port_or_known_default() == own.port_or_known_default()
+                && matches!(route.and_then(|r| r.split('/').nth(1)), Some("mcp" | "sse" | "bridge"))
         };
-        let under = |route| {
-            url.path().starts_with(&format!("{}/{route}", own.path().trim_end_matches('/')))
-        };
-        let same_host = url.host() == own.host() || (is_local(&url) && is_local(&own));
-        same_host
-            && url.port_or_known_default() == own.port_or_known_default()
-            && ["mcp", "sse", "bridge"].into_iter().any(under)
+        let listener = format!("http://{}", self.status.http_address);
+        [&self.status.http_url, &listener].into_iter().flat_map(|own| Url::parse(own)).any(is_under)
     }
 
     fn connects(&self, spec: &v1::ServiceSpec) -> bool {
