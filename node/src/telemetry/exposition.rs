@@ -3,12 +3,12 @@
 use std::fmt::{self, Debug};
 
 use prometheus_client::{
-    encoding::{EncodeGaugeValue, EncodeMetric, MetricEncoder, text},
-    metrics::{MetricType, gauge::ConstGauge, histogram::Histogram},
+    encoding::{EncodeCounterValue, EncodeGaugeValue, EncodeMetric, MetricEncoder, text},
+    metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge, histogram::Histogram},
     registry::Registry,
 };
 
-pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Values are validated names or fixed words, never a caller's text.
 pub type Labels = Vec<(&'static str, String)>;
@@ -37,12 +37,10 @@ impl Exposition {
         help: &str,
         rows: impl IntoIterator<Item = (Labels, N)>,
     ) where
-        N: EncodeGaugeValue + Debug + Send + Sync + 'static,
+        N: EncodeCounterValue + Debug + Send + Sync + 'static,
     {
-        // The library's own counters are in OpenMetrics' form, where the family's name lacks the
-        // suffix. Prometheus's text format, which more tools read, has it on every line.
-        let rows = rows.into_iter().map(|(labels, value)| (labels, ConstGauge::new(value)));
-        self.0.register(format!("{name}_total"), help, Rows(MetricType::Counter, rows.collect()));
+        let rows = rows.into_iter().map(|(labels, value)| (labels, ConstCounter::new(value)));
+        self.0.register(name, help, Rows(MetricType::Counter, rows.collect()));
     }
 
     pub(super) fn histogram(
@@ -56,7 +54,7 @@ impl Exposition {
 
     pub fn finish(self) -> String {
         let mut text = String::new();
-        text::encode_registry(&mut text, &self.0).expect("writing to a string cannot fail");
+        text::encode(&mut text, &self.0).expect("writing to a string cannot fail");
         text
     }
 }
