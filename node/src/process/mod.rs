@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 use rustix::process::{self, Resource, Rlimit, WaitOptions};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
-    sync::oneshot,
+    sync::{Semaphore, oneshot},
 };
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
@@ -49,6 +49,8 @@ use crate::{
 
 /// How long a tree gets after its input closes, and again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);
+/// Each takes a thread until its `exec`, and a burst must not take those that the state needs.
+const SPAWNS_AT_ONCE: usize = 8;
 const RECENT_EXITS: usize = 50;
 
 /// Every process tree of the node.
@@ -61,6 +63,7 @@ pub struct Processes {
     descriptor_limit: Option<u64>,
     telemetry: Arc<Telemetry>,
     state: Mutex<State>,
+    spawns: Semaphore,
     tasks: TaskTracker,
     _reaper: AbortOnDropHandle<()>,
 }
@@ -116,6 +119,7 @@ impl Processes {
             descriptor_limit: raise_descriptor_limit(),
             telemetry,
             state: Mutex::default(),
+            spawns: Semaphore::new(SPAWNS_AT_ONCE),
             tasks: TaskTracker::new(),
             _reaper: AbortOnDropHandle::new(reaper),
         }))
@@ -132,7 +136,8 @@ impl Processes {
             let state = &mut *self.state.lock();
             let serial = mark::next_serial(state.last_serial, |n| state.trees.contains_key(&n));
             let log = state.logs.entry(service.clone()).or_default().clone();
-            let shared = Arc::new(Shared::new(serial, service.clone(), spec, session, log));
+            let rank = state.trees.len() + 1;
+            let shared = Arc::new(Shared::new(serial, rank, service.clone(), spec, session, log));
             state.last_serial = serial;
             state.trees.insert(serial, shared.clone());
             shared

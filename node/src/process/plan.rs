@@ -2,7 +2,7 @@
 
 use std::{env, ffi::OsString};
 
-use super::{Processes, StartError, link::Plan, mask::Mask};
+use super::{Processes, StartError, link::Plan, mask::Mask, tree::Shared};
 use crate::config::ServiceSpec;
 
 /// Variables that a server inherits, beside `LC_*` and the proxy settings. None holds a secret.
@@ -49,12 +49,7 @@ pub fn mask(spec: &ServiceSpec) -> Mask {
 }
 
 /// Blocks on the disk, to find the executable.
-pub fn plan(
-    processes: &Processes,
-    spec: &ServiceSpec,
-    serial: u32,
-    mask: Mask,
-) -> Result<Plan, StartError> {
+pub fn plan(processes: &Processes, tree: &Shared, spec: &ServiceSpec) -> Result<Plan, StartError> {
     Ok(Plan {
         executable: spec.executable().map_err(StartError::new)?.into(),
         command: spec.command.clone(),
@@ -66,9 +61,9 @@ pub fn plan(
         home: processes.home.clone().into(),
         max_memory: spec.max_memory.map(|size| size.0),
         descriptor_limit: processes.descriptor_limit,
-        mark: processes.marks.for_tree(serial),
-        mask,
-        pipe_sizes: pipe_sizes(processes.state.lock().trees.len()),
+        mark: processes.marks.for_tree(tree.serial),
+        mask: tree.mask.clone(),
+        pipe_sizes: pipe_sizes(tree.rank),
     })
 }
 

@@ -118,12 +118,14 @@ impl Tree {
 /// What the handle, the task and listings all see.
 pub(super) struct Shared {
     pub serial: u32,
+    /// How many trees there were when it was asked for, itself included.
+    pub rank: usize,
     pub service: Name,
     session: OnceLock<SessionId>,
     born: Instant,
     pub supervisor: OnceLock<u32>,
     pub server: OnceLock<u32>,
-    mask: Mask,
+    pub mask: Mask,
     log: Arc<Log>,
     tail: Mutex<Recent<String, 50, { 8 << 10 }>>,
     /// When the current second began, and the notes in it.
@@ -137,6 +139,7 @@ pub(super) struct Shared {
 impl Shared {
     pub fn new(
         serial: u32,
+        rank: usize,
         service: Name,
         spec: &ServiceSpec,
         session: Option<SessionId>,
@@ -144,6 +147,7 @@ impl Shared {
     ) -> Self {
         Self {
             serial,
+            rank,
             service,
             session: session.map_or_else(OnceLock::new, OnceLock::from),
             born: Instant::now(),
@@ -246,11 +250,13 @@ async fn start(
     spec: Box<ServiceSpec>,
 ) -> Result<(Supervisor, Pipes), StartError> {
     let (node, shared) = (processes.clone(), tree.clone());
+    let turn = processes.spawns.acquire().await;
     let (plan, socket) = blocking(move || {
-        let plan = plan::plan(&node, &spec, shared.serial, shared.mask.clone())?;
+        let plan = plan::plan(&node, &shared, &spec)?;
         Ok::<_, StartError>((link::line(&plan)?, spawn_supervisor(&shared)?))
     })
     .await?;
+    drop(turn);
     let mut socket = UnixStream::from_std(socket)?;
     socket.write_all(&plan).await?;
     let pipes = socket.async_io(Interest::READABLE, || link::receive_pipes(&socket)).await?;
