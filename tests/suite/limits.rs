@@ -1,11 +1,12 @@
 //! Passing a limit ends that session or call alone, with an error that names the limit.
 
 use slotmesh_tests::{
-    Route, Scratch, TestNode, assert_contains, eventually, json, on_both_routes, procfs, rpc,
-    service,
+    Route, Scratch, TestNode, Value, assert_contains, eventually, json, on_both_routes, procfs,
+    rpc, service,
 };
 
 on_both_routes!(
+    requests_in_flight_are_bounded,
     the_process_budget_spans_services,
     a_session_ends_at_its_lifetime,
     a_slow_call_times_out_and_its_session_goes_on,
@@ -76,4 +77,40 @@ async fn the_call_timeout_does_not_end_a_subscription() {
     assert_contains!(rpc::error(&response), "call_timeout");
     client.call("add_tool", json!({"name": "new"})).await;
     assert_eq!(stream.message().await["method"], "notifications/tools/list_changed");
+}
+
+async fn requests_in_flight_are_bounded(route: Route) {
+    let site = route.serve_with("[http]\nkeep_alive = '50ms'", &[], "").await;
+    let session = site.session().await;
+    // With nothing to write, this tool never replies.
+    let silent = |id| rpc::call(id, "write", json!({}));
+    let first = Value::from_iter((0..999).map(silent).chain([rpc::call("end", "echo", json!({}))]));
+    let mut first = session.post(first).send().await;
+    assert_eq!(first.message().await["id"], "end");
+    let mut second = session.post(Value::from_iter((999..=1024).map(silent))).send().await;
+    let refusal = second.message().await;
+    assert_eq!(refusal["id"], 1024);
+    assert_contains!(rpc::error(&refusal), "1024 requests in flight");
+
+    session.tell(rpc::cancelled(0)).await;
+    session.assert_works().await;
+    session.close().await;
+    let (first, second) = tokio::join!(first.rest(), second.rest());
+    assert_eq!((first.messages().len(), second.messages().len()), (998, 25));
+}
+
+#[tokio::test]
+async fn the_smaller_of_two_nodes_message_limits_is_named() {
+    const SMALL: &str = "[node]\nmax_message_size = '64KiB'\n";
+    let large = "x".repeat(100_000);
+    for (owner, guest, tool, arguments) in [
+        (SMALL, "", "whoami", json!({"pad": large})),
+        ("", SMALL, "big", json!({"bytes": large.len()})),
+    ] {
+        let owner = TestNode::builder().config(owner.to_owned() + &service("fx", &[], ""));
+        let site = Route::Partner.start(owner, TestNode::builder().config(guest)).await;
+        let (session, other) = (site.session().await, site.session().await);
+        assert_contains!(rpc::error(&session.try_call(tool, arguments).await), "max_message_size");
+        other.assert_works().await;
+    }
 }

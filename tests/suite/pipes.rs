@@ -133,15 +133,20 @@ async fn a_client_that_stops_reading_stalls_and_ends_alone(route: Route) {
     let peaks = Peaks::of(site.nodes().map(|node| node.pid()));
 
     let flood = rpc::call(1, "flood", json!({"count": 1_000_000, "bytes": 10_000}));
-    let _unread = session.post(flood).send().await;
+    let unread = session.post(flood).send().await;
     eventually("the stalled session to end", async || {
         other.assert_works().await;
         !procfs::is_running(session.pid())
     })
     .await;
-    assert!(session.has_ended().await);
+    eventually("the front to end it too", async || session.has_ended().await).await;
     site.owner.logged("stalled").await;
     peaks.assert_flat();
+
+    // What it reads in the end has no gap, and says why there is no more.
+    let mut messages = unread.rest().await.messages();
+    assert_contains!(rpc::error(&messages.pop().unwrap()), "stall_timeout");
+    assert!(messages.iter().zip(0..).all(|(message, seq)| message["params"]["data"]["seq"] == seq));
 }
 
 async fn a_slow_reader_loses_nothing(route: Route) {

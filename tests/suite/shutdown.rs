@@ -2,12 +2,13 @@
 
 use futures::future::join_all;
 use slotmesh_tests::{
-    Route, Scratch, Signal, TestNode, assert_contains, eventually, json, on_both_routes,
+    Gate, Route, Scratch, Signal, TestNode, assert_contains, eventually, json, on_both_routes,
     procfs::{self, Process},
     rpc, service,
 };
 
 on_both_routes!(
+    a_large_last_reply_leaves_before_the_node_does,
     sigint_and_sigterm_let_calls_finish_and_leave_nothing,
     sigkill_leaves_nothing,
     a_call_that_outlasts_the_drain_gets_an_error,
@@ -115,4 +116,59 @@ async fn a_drain_still_carries_the_answers_that_a_call_needs() {
     session.tell(rpc::response(&question["id"], json!({"roots": []}))).await;
     assert_contains!(rpc::text(&call.message().await), r#""roots":[]"#);
     assert!(node.exited().await.success());
+}
+
+async fn a_large_last_reply_leaves_before_the_node_does(route: Route) {
+    const BYTES: usize = 9_000_000;
+    let scratch = Scratch::new();
+    let gate = scratch.gate("finish");
+    let mut site = route.serve(&[], "").await;
+    let call = site.session().await.start("big", json!({"bytes": BYTES, "gate": gate.path}));
+    gate.reached().await;
+
+    site.owner.signal(Signal::TERM);
+    draining(&site.owner).await;
+    gate.open();
+    assert_eq!(rpc::text(&call.await.unwrap()).len(), BYTES);
+    assert!(site.owner.exited().await.success());
+}
+
+#[tokio::test]
+async fn a_drain_closes_feeds_and_subscriptions_but_finishes_shared_calls() {
+    let scratch = Scratch::new();
+    let gates = ["bridge", "sessionless"].map(|name| scratch.gate(name));
+    let mut node = TestNode::start(&service("fx", &["--era", "both"], "")).await;
+    let client = node.http.sessionless("fx");
+    let listen = rpc::request(7, "subscriptions/listen", json!({"notifications": {}}));
+    let subscription = client.post(listen).send().await;
+    let (legacy, feed) = (node.http.listen("/sse/fx"), node.http.listen("/bridge/fx"));
+    let (legacy, feed) = (legacy.send().await, feed.send().await);
+    let [first, second] = gates.each_ref().map(|g| rpc::call(1, "wait", json!({"gate": g.path})));
+    let calls = [node.http.post("/bridge/fx", first), client.post(second)];
+    let calls = calls.map(|call| tokio::spawn(call.reply()));
+    join_all(gates.iter().map(Gate::reached)).await;
+
+    node.signal(Signal::TERM);
+    assert_eq!(subscription.rest().await.json()["id"], 7);
+    legacy.rest().await.assert_status(200);
+    gates.iter().for_each(Gate::open);
+    for call in calls {
+        assert_eq!(rpc::text(&call.await.unwrap().json()), "done");
+    }
+    feed.rest().await.assert_status(200);
+    assert!(node.exited().await.success());
+}
+
+#[tokio::test]
+async fn a_second_signal_cuts_the_drain_short() {
+    let scratch = Scratch::new();
+    let mut site = Route::Local.serve_with("[node]\ndrain_timeout = '1h'", &[], "").await;
+    let session = site.session().await;
+    let call = session.busy_until(&scratch.gate("never")).await;
+    site.owner.signal(Signal::INT);
+    draining(&site.owner).await;
+
+    site.owner.stop().await;
+    rpc::error(&call.await.unwrap());
+    assert!(!procfs::is_running(session.pid()));
 }

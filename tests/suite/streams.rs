@@ -1,8 +1,11 @@
 //! Messages other than calls and replies: the server's requests, progress and cancellation.
 
-use slotmesh_tests::{Response, Route, Scratch, Session, Value, json, on_both_routes, procfs, rpc};
+use slotmesh_tests::{
+    Response, Route, Scratch, Session, Value, assert_contains, json, on_both_routes, procfs, rpc,
+};
 
 on_both_routes!(
+    a_reply_that_cannot_be_read_fails_its_call,
     sampling_and_elicitation_reach_their_own_client,
     progress_goes_to_the_call_that_asked_for_it,
     the_clients_progress_and_cancellation_reach_the_server,
@@ -169,4 +172,18 @@ async fn an_error_with_no_id_is_not_taken_for_a_reply(route: Route) {
     let chunks = messages.each_ref().map(|message| format!("{message}\n"));
     let write = rpc::call(1, "write", json!({"chunks": chunks}));
     assert_eq!(site.session().await.post(write).reply().await.messages(), messages);
+}
+
+async fn a_reply_that_cannot_be_read_fails_its_call(route: Route) {
+    let site = route.serve(&[], "").await;
+    let session = site.session().await;
+    for line in [
+        r#"{"jsonrpc":"2.0","id":$ID,"result":{"score":NaN}}"#,
+        r#"{"jsonrpc":"2.0","id":$ID,"result":{"text":"cut sho"#,
+        "{\"jsonrpc\":\"2.0\",\"id\":$ID,\"result\":{\"text\":\"raw\ttab\"}}",
+    ] {
+        let response = session.try_call("write", json!({"chunks": [format!("{line}\n")]})).await;
+        assert_contains!(rpc::error(&response), "cannot be read");
+    }
+    session.assert_works().await;
 }

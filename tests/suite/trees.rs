@@ -8,6 +8,8 @@ use slotmesh_tests::{
 };
 
 on_both_routes!(
+    a_server_that_closes_a_pipe_but_lives_on_is_ended,
+    ending_a_session_fails_its_calls,
     helpers_end_with_their_session,
     a_server_that_will_not_stop_is_killed_before_its_slot_is_reused,
     an_exit_fails_the_call_though_a_helper_holds_stdout,
@@ -61,6 +63,27 @@ async fn an_exit_fails_the_call_though_a_helper_holds_stdout(route: Route) {
     assert!(session.has_ended().await);
     other.assert_works().await;
     procfs::ended(helper).await;
+}
+
+async fn a_server_that_closes_a_pipe_but_lives_on_is_ended(route: Route) {
+    let site = route.serve(&[], "").await;
+    let (deaf, mute) = (site.session().await, site.session().await);
+    deaf.call("close", json!({"fd": 0})).await;
+    let (unheard, unspoken) =
+        tokio::join!(deaf.try_call("whoami", json!({})), mute.try_call("close", json!({"fd": 1})));
+    assert_contains!(rpc::error(&unheard), "closed its input");
+    assert_contains!(rpc::error(&unspoken), "closed its output");
+    tokio::join!(procfs::ended(deaf.pid()), procfs::ended(mute.pid()));
+}
+
+async fn ending_a_session_fails_its_calls(route: Route) {
+    let scratch = Scratch::new();
+    let site = route.serve(&[], "").await;
+    let session = site.session().await;
+    let call = session.busy_until(&scratch.gate("never")).await;
+    session.close().await;
+    assert_contains!(rpc::error(&call.await.unwrap()), "closed the session");
+    procfs::ended(session.pid()).await;
 }
 
 async fn a_client_that_vanishes_before_the_first_reply_frees_the_slot(route: Route) {

@@ -55,7 +55,8 @@ impl Streamable {
         }
         let Session { input, output, control } =
             self.router.open(call.caller.clone(), call.target.clone(), Era::Any).await?;
-        let streams = Streams::new(input, control.clone());
+        let stall_timeout = self.router.registry.sessions().limits().stall_timeout.get();
+        let streams = Streams::new(input, control.clone(), stall_timeout);
         let id = self.sessions.insert(&call, control.clone(), streams.clone());
         let header = id.as_ref().try_into().expect("a session id is URL-safe Base64");
         let (this, routing) = (self.clone(), streams.clone());

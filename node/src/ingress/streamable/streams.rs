@@ -37,6 +37,7 @@ pub struct Streams {
     pub control: Control,
     routes: Mutex<Routes>,
     opened: Notify,
+    stall_timeout: Duration,
 }
 
 #[derive(Default)]
@@ -47,6 +48,8 @@ struct Routes {
     standing: Option<(u64, queue::Sender)>,
     backlog: VecDeque<Message>,
     backlog_bytes: usize,
+    /// The requests of each POST that was given up. Their errors end its stream, if it is read.
+    abandoned: HashMap<u64, Vec<Id>>,
     next_key: u64,
     closed: bool,
 }
@@ -60,8 +63,14 @@ struct Post {
 }
 
 impl Streams {
-    pub fn new(input: queue::Sender, control: Control) -> Arc<Self> {
-        Arc::new(Self { input, control, routes: Mutex::default(), opened: Notify::new() })
+    pub fn new(input: queue::Sender, control: Control, stall_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self {
+            input,
+            control,
+            routes: Mutex::default(),
+            opened: Notify::new(),
+            stall_timeout,
+        })
     }
 
     /// Sends messages to the server. If any is a request, returns the stream of its replies.
@@ -134,7 +143,9 @@ impl Streams {
             return Err(Rejection::bad_request(code::INVALID_REQUEST, cause));
         }
         let (sender, outlet) = self.outlet(&mut routes, streams);
-        if !routes.closed {
+        if routes.closed {
+            routes.abandoned.insert(outlet.key, ids);
+        } else {
             let progress_tokens =
                 requests().filter_map(|m| Id::read(m.progress_token()?)).collect();
             let post = Post { sender, unanswered: ids.len(), progress_tokens, streams };
@@ -179,7 +190,9 @@ impl Streams {
         }
         // The streams end as their senders go. The backlog stays for no one.
         let mut routes = self.routes.lock();
-        *routes = Routes { closed: true, next_key: routes.next_key, ..Routes::default() };
+        let Routes { requests, mut abandoned, next_key, .. } = std::mem::take(&mut *routes);
+        requests.into_iter().for_each(|(id, key)| abandoned.entry(key).or_default().push(id));
+        *routes = Routes { closed: true, next_key, abandoned, ..Routes::default() };
     }
 
     async fn deliver(&self, mut message: Message, stall: Period) {
@@ -207,16 +220,18 @@ impl Streams {
                 }
             };
             let given_up = async {
-                self.control.ended().await;
-                sleep(LAST_CALL).await;
+                // A server's exit takes nothing from the time that its last words have to be read.
+                let exited = self.control.ended().await.reason == EndReason::Exited;
+                sleep(if exited { self.stall_timeout } else { LAST_CALL }).await;
             };
-            tokio::select! {
+            let room = tokio::select! {
                 biased;
-                sent = sender.send(message) => match sent {
-                    Ok(()) => return,
-                    Err(Closed(unsent)) => message = unsent,
-                },
-                () = given_up => return self.routes.lock().close(key),
+                room = sender.reserve(&message) => room,
+                () = given_up => return self.routes.lock().abandon(key, &message),
+            };
+            if let Some(room) = room {
+                let Err(Closed(unsent)) = room.send(message) else { return };
+                message = unsent;
             }
             self.routes.lock().close(key);
         }
@@ -253,6 +268,14 @@ impl Routes {
             0 => self.posts.remove(&key).map(|post| (key, post.sender)),
             _ => Some((key, post.sender.clone())),
         }
+    }
+
+    /// Closes a stream that had no room for `unsent`, and keeps what its client is still owed.
+    fn abandon(&mut self, key: u64, unsent: &Message) {
+        let owed = self.requests.extract_if(|_, post| *post == key).map(|(id, _)| id);
+        let in_hand = unsent.id().filter(|_| unsent.kind() == Kind::Response);
+        self.abandoned.insert(key, owed.chain(in_hand).collect());
+        self.close(key);
     }
 
     fn close(&mut self, key: u64) {
@@ -299,6 +322,11 @@ impl Stream for Outlet {
         if message.is_none() && self.sending.is_some() {
             return Poll::Pending;
         }
+        let message = message.or_else(|| {
+            let end = self.streams.control.reason()?;
+            let id = self.streams.routes.lock().abandoned.get_mut(&self.key)?.pop()?;
+            Some(end.reply(Some(&id)))
+        });
         self.is_handshake &= message.as_ref().is_none_or(|message| message.result().is_none());
         Poll::Ready(message)
     }
