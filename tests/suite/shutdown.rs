@@ -123,13 +123,18 @@ async fn a_large_last_reply_leaves_before_the_node_does(route: Route) {
     let scratch = Scratch::new();
     let gate = scratch.gate("finish");
     let mut site = route.serve(&[], "").await;
-    let call = site.session().await.start("big", json!({"bytes": BYTES, "gate": gate.path}));
+    let (session, stubborn) = (site.session().await, site.session().await);
+    stubborn.call("hang", json!({})).await;
+    let call = rpc::call(1, "big", json!({"bytes": BYTES, "gate": gate.path}));
+    let call = tokio::spawn(session.post(call).send());
     gate.reached().await;
 
     site.owner.signal(Signal::TERM);
     draining(&site.owner).await;
     gate.open();
-    assert_eq!(rpc::text(&call.await.unwrap()).len(), BYTES);
+    // The client reads nothing for the seconds that the node needs to end this server.
+    procfs::ended(stubborn.pid()).await;
+    assert_eq!(rpc::text(&call.await.unwrap().rest().await.json()).len(), BYTES);
     assert!(site.owner.exited().await.success());
 }
 

@@ -33,8 +33,6 @@ use crate::{
     tls,
 };
 
-/// How long the last responses get to reach their clients.
-const LINGER: Duration = Duration::from_secs(2);
 /// The pause after a failed accept that closing idle connections cannot cure.
 const BREATHER: Duration = Duration::from_millis(100);
 
@@ -93,7 +91,7 @@ impl Listener {
         self.socket.local_addr()
     }
 
-    /// Serves until `stop`, then lets the responses in progress finish.
+    /// Serves until `stop`, then until the responses in progress finish or it is dropped.
     pub async fn serve<F>(
         self,
         handler: impl Fn(http::Request<Incoming>) -> F + Clone + Send + Sync + 'static,
@@ -139,8 +137,7 @@ impl Listener {
             open.insert(tasks.spawn(connection).id(), (close, idle));
         }
         drop(self);
-        let _cut_short =
-            timeout(LINGER, async { while tasks.join_next().await.is_some() {} }).await;
+        while tasks.join_next().await.is_some() {}
     }
 
     fn connection<H, F>(

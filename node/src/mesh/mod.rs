@@ -45,7 +45,7 @@ use crate::{
     telemetry::Telemetry,
 };
 
-/// How long a revocation or a shutdown waits for connected partners to hear of it.
+/// How long a revocation waits for connected partners to hear of it.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -158,9 +158,9 @@ impl Mesh {
     }
 
     /// Call this after the drain. It lets the last frames arrive, then closes every connection.
-    pub async fn shutdown(&self) {
+    pub async fn shutdown(&self, patience: Duration) {
         self.context.sessions.close();
-        let _ = timeout(LAST_WORDS, self.context.sessions.wait()).await;
+        let _ = timeout(patience, self.context.sessions.wait()).await;
         self.keepers.abort();
         self.context.network.stop().await;
     }

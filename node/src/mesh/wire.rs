@@ -20,7 +20,7 @@ const MAX_PREFIX: usize = 5;
 pub enum WireError {
     #[error("the other node closed the stream")]
     Closed,
-    #[error("a message is over the limit of {0} bytes")]
+    #[error("a message is over the limit of {0} bytes (max_message_size)")]
     TooLarge(usize),
     #[error("the other node sent a frame that cannot be read")]
     Malformed(#[from] prost::DecodeError),

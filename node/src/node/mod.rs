@@ -3,7 +3,12 @@
 mod hints;
 mod systemd;
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, ensure};
 use libp2p::Multiaddr;
@@ -11,6 +16,7 @@ use tokio::{
     runtime::Builder,
     signal::unix::{SignalKind, signal},
     task::JoinSet,
+    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -30,6 +36,9 @@ use crate::{
     store::Store,
     telemetry::{self, Telemetry},
 };
+
+/// The least time that the last replies get to reach their clients.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// The flags of `slotmesh run`.
 pub struct Options {
@@ -135,19 +144,29 @@ async fn serve(
 
     info!("draining");
     systemd::stopping();
-    tokio::select! {
-        () = router.registry.drain() => {}
-        () = stop_signal() => warn!("a second signal cut the drain short"),
-    }
+    let deadline = Instant::now() + config.node.drain_timeout.get();
+    let time_left = tokio::select! {
+        () = router.registry.drain() => deadline.saturating_duration_since(Instant::now()),
+        () = stop_signal() => {
+            warn!("a second signal cut the drain short");
+            Duration::ZERO
+        }
+    };
     router.registry.sessions().end_all();
     // The fronts close only now, since a call in flight may need its client until it ends.
     close.cancel();
-    tokio::join!(
-        listeners.join_all(),
-        router.mesh.shutdown(),
-        admin.shutdown(),
-        router.processes.all_ended(),
-    );
+    // A call is not over until its reply has left, so that gets the rest of the drain.
+    let patience = time_left.max(LAST_WORDS);
+    let last_words = async {
+        let http = timeout(patience, listeners.join_all());
+        tokio::join!(http, router.mesh.shutdown(patience), admin.shutdown())
+    };
+    tokio::select! {
+        biased;
+        _ = last_words => {}
+        () = stop_signal() => warn!("a second signal cut the last replies short"),
+    }
+    router.processes.all_ended().await;
     router.telemetry.flush().await;
     info!("stopped");
     Ok(())
