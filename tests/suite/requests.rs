@@ -1,7 +1,7 @@
 //! Odd and bad HTTP requests to a session.
 
 use http::Method;
-use slotmesh_tests::{Route, Scratch, TestNode, assert_contains, json, rpc, service};
+use slotmesh_tests::{Route, Scratch, TestNode, Value, assert_contains, json, rpc, service};
 
 #[tokio::test]
 async fn a_pretty_printed_body_reaches_the_server_as_one_line() {
@@ -155,7 +155,7 @@ async fn a_batch_gets_a_reply_to_each_request() {
     let echo = |id: u32| rpc::call(id, "echo", json!({"text": id.to_string()}));
     let batch = json!([echo(1), rpc::notification("x/note", json!({})), echo(2)]);
     let reply = session.post(batch).header("mcp-protocol-version", "2025-03-26").reply().await;
-    let unpack = |message: serde_json::Value| message.as_array().cloned().unwrap_or(vec![message]);
+    let unpack = |message: Value| message.as_array().cloned().unwrap_or(vec![message]);
     let replies: Vec<_> = reply.messages().into_iter().flat_map(unpack).collect();
     assert_eq!(replies.iter().map(rpc::text).collect::<Vec<_>>(), ["1", "2"]);
 }
@@ -174,4 +174,18 @@ async fn an_id_that_is_still_in_flight_is_refused_without_harm_to_the_first() {
     assert_contains!(second.error(), "in flight");
     gate.open();
     assert_eq!(rpc::text(&first.await.unwrap().json()), "done");
+}
+
+#[tokio::test]
+async fn a_batch_that_a_crash_cuts_short_gets_one_error_for_each_request() {
+    let node = TestNode::start(&service("fx", &[], "")).await;
+    let (crash, pad) = (rpc::call(0, "exit", json!({"status": 1})), "x".repeat(10_000));
+    let rest = (1..300).map(|id| rpc::call(id, "whoami", json!({"pad": pad})));
+    let batch = Value::from_iter([crash].into_iter().chain(rest));
+    let post = node.session("fx").await.post(batch).header("accept", "text/event-stream");
+    let errors = post.reply().await.messages();
+    errors.iter().for_each(|error| assert_contains!(rpc::error(error), "status 1"));
+    let mut ids: Vec<_> = errors.iter().filter_map(|error| error["id"].as_u64()).collect();
+    ids.sort_unstable();
+    assert_eq!(ids, Vec::from_iter(0..300));
 }

@@ -55,13 +55,13 @@ impl Streamable {
         }
         let Session { input, output, control } =
             self.router.open(call.caller.clone(), call.target.clone(), Era::Any).await?;
-        let stall_timeout = self.router.registry.sessions().limits().stall_timeout.get();
+        let stall_timeout = self.router.registry.sessions().limits().stall_timeout;
         let streams = Streams::new(input, control.clone(), stall_timeout);
         let id = self.sessions.insert(&call, control.clone(), streams.clone());
         let header = id.as_ref().try_into().expect("a session id is URL-safe Base64");
         let (this, routing) = (self.clone(), streams.clone());
         tokio::spawn(async move {
-            routing.route(output, this.router.registry.sessions().limits().stall_timeout).await;
+            routing.route(output).await;
             this.sessions.retire(id);
         });
         let mut response = exchange(&call, &streams, packet, true).await?;

@@ -37,7 +37,7 @@ pub struct Streams {
     pub control: Control,
     routes: Mutex<Routes>,
     opened: Notify,
-    stall_timeout: Duration,
+    stall: Period,
 }
 
 #[derive(Default)]
@@ -63,14 +63,8 @@ struct Post {
 }
 
 impl Streams {
-    pub fn new(input: queue::Sender, control: Control, stall_timeout: Duration) -> Arc<Self> {
-        Arc::new(Self {
-            input,
-            control,
-            routes: Mutex::default(),
-            opened: Notify::new(),
-            stall_timeout,
-        })
+    pub fn new(input: queue::Sender, control: Control, stall: Period) -> Arc<Self> {
+        Arc::new(Self { input, control, routes: Mutex::default(), opened: Notify::new(), stall })
     }
 
     /// Sends messages to the server. If any is a request, returns the stream of its replies.
@@ -86,7 +80,9 @@ impl Streams {
         match &mut outlet {
             // Replies to the start of a long batch must be read while its end is being sent.
             Some(outlet) if unsent.len() > 1 => {
-                outlet.sending = Some(Box::pin(self.clone().send_batch(unsent)));
+                let this = self.clone();
+                // Requests that the session's end keeps from being sent count as abandoned.
+                outlet.sending = Some(Box::pin(async move { drop(this.send(unsent).await) }));
             }
             Some(outlet) if is_handshake => {
                 outlet.is_handshake = true;
@@ -101,19 +97,7 @@ impl Streams {
         Ok(outlet)
     }
 
-    /// Returns an error for each request that the session's end kept from being sent.
-    async fn send_batch(self: Arc<Self>, messages: impl Iterator<Item = Message>) -> Vec<Message> {
-        let mut errors = Vec::new();
-        for message in messages {
-            let id = message.request_id();
-            if let (Err(end), Some(id)) = (self.send([message]).await, id) {
-                errors.push(end.reply(Some(&id)));
-            }
-        }
-        errors
-    }
-
-    async fn send(&self, messages: impl IntoIterator<Item = Message>) -> Result<(), End> {
+    async fn send(&self, messages: impl Iterator<Item = Message>) -> Result<(), End> {
         for message in messages {
             let cancelled = message.cancels().and_then(Id::read);
             if self.input.send(message).await.is_err() {
@@ -184,9 +168,9 @@ impl Streams {
     }
 
     /// Delivers the session's output, until its end.
-    pub async fn route(&self, mut output: Output, stall: Period) {
+    pub async fn route(&self, mut output: Output) {
         while let Ok(message) = output.recv().await {
-            self.deliver(message, stall).await;
+            self.deliver(message).await;
         }
         // The streams end as their senders go. The backlog stays for no one.
         let mut routes = self.routes.lock();
@@ -195,7 +179,8 @@ impl Streams {
         *routes = Routes { closed: true, next_key, abandoned, ..Routes::default() };
     }
 
-    async fn deliver(&self, mut message: Message, stall: Period) {
+    async fn deliver(&self, mut message: Message) {
+        let stall = self.stall;
         loop {
             let stream = {
                 let mut routes = self.routes.lock();
@@ -222,7 +207,7 @@ impl Streams {
             let given_up = async {
                 // A server's exit takes nothing from the time that its last words have to be read.
                 let exited = self.control.ended().await.reason == EndReason::Exited;
-                sleep(if exited { self.stall_timeout } else { LAST_CALL }).await;
+                sleep(if exited { stall.get() } else { LAST_CALL }).await;
             };
             let room = tokio::select! {
                 biased;
@@ -273,8 +258,7 @@ impl Routes {
     /// Closes a stream that had no room for `unsent`, and keeps what its client is still owed.
     fn abandon(&mut self, key: u64, unsent: &Message) {
         let owed = self.requests.extract_if(|_, post| *post == key).map(|(id, _)| id);
-        let in_hand = unsent.id().filter(|_| unsent.kind() == Kind::Response);
-        self.abandoned.insert(key, owed.chain(in_hand).collect());
+        self.abandoned.insert(key, owed.chain(unsent.reply_id()).collect());
         self.close(key);
     }
 
@@ -301,7 +285,7 @@ pub struct Outlet {
     key: u64,
     backlog: VecDeque<Message>,
     messages: queue::Receiver,
-    sending: Option<BoxFuture<'static, Vec<Message>>>,
+    sending: Option<BoxFuture<'static, ()>>,
     /// Unless this delivers a successful reply, nobody can use the session.
     is_handshake: bool,
     _hold: Hold,
@@ -311,10 +295,7 @@ impl Stream for Outlet {
     type Item = Message;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Message>> {
-        if let Some(Poll::Ready(errors)) = self.sending.as_mut().map(|s| s.as_mut().poll(cx)) {
-            self.sending = None;
-            self.backlog.extend(errors);
-        }
+        self.sending.take_if(|sending| sending.as_mut().poll(cx).is_ready());
         if let Some(waited) = self.backlog.pop_front() {
             return Poll::Ready(Some(waited));
         }
