@@ -1,6 +1,8 @@
 //! What a probe makes of servers of each era, and of odd ones.
 
-use slotmesh_tests::{Scratch, TestNode, Value, assert_contains, json, procfs, rpc, service};
+use slotmesh_tests::{
+    Scratch, TestNode, Value, assert_contains, eventually, json, procfs, rpc, service,
+};
 
 /// A service whose fixture answers these methods with these members, or not at all for `""`.
 fn canned(name: &str, answers: &[(&str, &str)]) -> String {
@@ -86,6 +88,18 @@ async fn a_failed_handshake_says_why() {
     let node = TestNode::start(&config.concat()).await;
     assert_contains!(node.listing("refuses").await["reason"], "no \u{fffd}[1mkey");
     assert_contains!(node.listing("babbles").await["reason"], "names no protocol revision");
+}
+
+#[tokio::test]
+async fn a_server_that_waits_for_something_shows_its_stderr() {
+    let command = r#"['sh', '-c', 'echo open the login page >&2; exec cat 3>&1 >/dev/null']"#;
+    let node =
+        TestNode::start(&format!("[services.fx]\ncommand = {command}\nstart_timeout = '1s'")).await;
+    eventually("the reason", async || {
+        let listing = node.listing("fx").await.to_string();
+        listing.contains("start_timeout") && listing.contains("ends with:\\nopen the login page")
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ pub mod json;
 mod lines;
 pub mod mcp;
 pub mod mirror;
+mod schemas;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,7 @@ pub use self::{
     batches::Batches,
     id::{Id, take_answered},
     lines::{LineError, Lines},
+    schemas::KnownSchemas,
 };
 use self::{
     envelope::{Envelope, MAX_DEPTH},

@@ -3,10 +3,11 @@
 use std::{
     collections::HashMap,
     path::Path,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
+use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Mutex as Turn, OwnedMutexGuard},
@@ -19,7 +20,13 @@ use super::{
     offering::Offering,
     probe::{self, ProbeError},
 };
-use crate::{access::Caller, config::ServiceSpec, name::Target, session::Era};
+use crate::{
+    access::Caller,
+    config::ServiceSpec,
+    name::Target,
+    session::{End, Era, SessionId},
+    text,
+};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
@@ -27,6 +34,8 @@ const LAST_RETRY: Duration = Duration::from_secs(60);
 const ROUTINE: Duration = Duration::from_secs(3600);
 /// The least time between probes that failing sessions can cause.
 const REST: Duration = Duration::from_secs(3);
+const STDERR_LINES: usize = 20;
+const STDERR_WIDTH: usize = 500;
 
 impl Offering {
     /// Probes for as long as it is polled.
@@ -72,15 +81,31 @@ impl Offering {
             Health::Healthy => None,
             _ => self.shared.first_starts.wait_turn(&self.spec).await,
         };
+        let first = &OnceLock::new();
         let open = |era: Era| async move {
             let sessions = &self.shared.sessions;
             let permit =
                 sessions.access().authorize(Caller::Node, Target::local(self.name.clone()));
             let entry = sessions.enter(permit?, Role::Probe, None)?;
+            first.get_or_init(|| entry.id());
             let backend = self.connect(&entry).await?;
             Ok(entry.conduct(backend, self.terms(Role::Probe, era)))
         };
-        probe::examine(open, self.spec.start_timeout.get()).await
+        match probe::examine(open, self.spec.start_timeout.get()).await {
+            // The probe gave up on a server that still ran, and may have said what it waits for.
+            Err(ProbeError::Failed(end)) if end.stderr.is_none() => {
+                Err(ProbeError::Failed(End { stderr: self.stderr_of(first.get()).await, ..end }))
+            }
+            finding => finding,
+        }
+    }
+
+    async fn stderr_of(&self, session: Option<&SessionId>) -> Option<Arc<str>> {
+        let mut lines: Vec<_> = self.shared.processes.logs(&self.name, false).collect().await;
+        lines.retain(|line| session.is_some() && line.session.as_ref() == session);
+        let tail = lines.iter().skip(lines.len().saturating_sub(STDERR_LINES));
+        let tail: Vec<_> = tail.map(|line| text::plain(&line.text, STDERR_WIDTH)).collect();
+        (!tail.is_empty()).then(|| tail.join("\n").into())
     }
 }
 

@@ -43,7 +43,8 @@ async fn a_failed_request_gets_an_error_and_the_session_lives_on() {
     let upstream = Upstream::start(with_sessions).await;
     let node = TestNode::start(&upstream.service("")).await;
     let session = node.session("fx").await;
-    let failures: [(fn(Held), &str); 11] = [
+    type Failure = fn(Held);
+    let failures: [(Failure, &str); 11] = [
         (drop, "connection to the upstream broke"),
         (|held| drop(held.stream()), "closed the stream before its reply"),
         (|held| held.answer(answer(202, &[], "")), "no JSON-RPC reply"),

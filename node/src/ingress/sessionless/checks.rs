@@ -82,7 +82,9 @@ pub fn params(call: &Call, request: &Message, params: &[Param]) -> Result<(), Re
 
 fn spells(header: &str, argument: Raw) -> bool {
     let text = mirror::text(argument);
-    let number = |text: &str| serde_json::from_str::<f64>(text).ok();
+    // From 2^53 up, different integers are the same double.
+    let exact = |number: &f64| number.abs() < (1_u64 << 53) as f64;
+    let number = |text: &str| serde_json::from_str(text).ok().filter(exact);
     header == text
         || argument.as_str().is_none() && number(&text).is_some_and(|n| number(header) == Some(n))
 }

@@ -12,9 +12,10 @@ mod streamable;
 
 use std::sync::Arc;
 
-use self::{dispatch::Dispatcher, link::Link, remote::Remote, sessionless::Schemas};
+use self::{dispatch::Dispatcher, link::Link, remote::Remote};
 use crate::{
     config::{NodeConfig, Period, ServiceSpec, Size},
+    message::KnownSchemas,
     session::Backend,
 };
 
@@ -23,7 +24,7 @@ pub struct Upstream(Arc<Shared>);
 /// What all sessions of one service have in common.
 struct Shared {
     remote: Remote,
-    schemas: Schemas,
+    schemas: KnownSchemas,
     max_message_size: Size,
     stall_timeout: Period,
     start_timeout: Period,
@@ -33,7 +34,7 @@ impl Upstream {
     pub fn new(spec: &ServiceSpec, node: &NodeConfig) -> Result<Self, String> {
         Ok(Self(Arc::new(Shared {
             remote: Remote::new(spec)?,
-            schemas: Schemas::default(),
+            schemas: KnownSchemas::default(),
             max_message_size: node.max_message_size,
             stall_timeout: node.stall_timeout,
             start_timeout: spec.start_timeout,

@@ -1,10 +1,7 @@
 //! Streamable HTTP in the revision that has no sessions, where headers mirror the body.
 
-use std::collections::HashMap;
-
 use http::HeaderMap;
-use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     body::{Body, Rejection},
@@ -16,38 +13,12 @@ use crate::message::{
     Id, Kind, Message,
     json::Raw,
     mcp::{self, code, meta},
-    mirror::{self, Param},
+    mirror,
 };
 
-const MAX_PAGES: usize = 1000;
-const MAX_TOOLS: usize = 10_000;
-/// More than a server would accept in one request.
-const MAX_PARAMS: usize = 100;
-
-/// The tools that want arguments in headers, learnt from the lists that pass by.
-#[derive(Default)]
-pub struct Schemas(Mutex<HashMap<String, Vec<Param>>>);
-
-impl Schemas {
-    fn learn(&self, reply: &Message) {
-        let tools = reply.result().and_then(|result| result.get("tools")?.elements().ok());
-        for tool in tools.unwrap_or_default() {
-            let Some(name) = tool.get("name").and_then(Raw::as_str) else { continue };
-            let mut params = Param::of_tool(tool);
-            params.truncate(MAX_PARAMS);
-            let mut known = self.0.lock();
-            if known.len() >= MAX_TOOLS {
-                known.clear();
-            }
-            match params.is_empty() {
-                true => known.remove(&*name),
-                false => known.insert(name.into_owned(), params),
-            };
-        }
-    }
-
+impl Link {
     /// The headers that `message` needs.
-    fn headers(&self, message: &Message) -> HeaderMap {
+    fn mirrored(&self, message: &Message) -> HeaderMap {
         let revision = message.meta(meta::VERSION).and_then(Raw::as_str);
         let revision = revision.as_deref().unwrap_or(mcp::SESSIONLESS_REVISION);
         let mut headers = HeaderMap::new();
@@ -56,7 +27,7 @@ impl Schemas {
         let Some(name) = mirror::name(message) else { return headers };
         headers.insert(mirror::NAME, mirror::encode(&name));
         if message.method() == mcp::CALL_TOOL {
-            for param in self.0.lock().get(&*name).into_iter().flatten() {
+            for param in self.shared.schemas.get(&name).unwrap_or_default().iter() {
                 if let Some(argument) = param.argument(message) {
                     headers.insert(&param.header, mirror::encode(&mirror::text(argument)));
                 }
@@ -64,18 +35,16 @@ impl Schemas {
         }
         headers
     }
-}
 
-impl Link {
     /// Sends a request and passes on its response. Dropping the future disconnects, which cancels.
     pub async fn ask_alone(&self, call: &Call, request: &Message, turn: Turn) -> Result<(), Fault> {
         let schemas = &self.shared.schemas;
-        let headers = schemas.headers(request);
+        let headers = self.mirrored(request);
         let (mut first, mut body) = self.begin(call, headers.clone(), request, Some(turn)).await?;
         if first.error_code() == Some(code::HEADER_MISMATCH) && request.method() == mcp::CALL_TOOL {
             // The call has not run, and the tool's schema may have changed.
-            self.relearn(request).await;
-            let fresh = schemas.headers(request);
+            schemas.refresh(request, |params| self.list_tools(params)).await;
+            let fresh = self.mirrored(request);
             if fresh != headers {
                 (first, body) = self.begin(call, fresh, request, None).await?;
             }
@@ -94,7 +63,7 @@ impl Link {
 
     /// The revision defines no notification over HTTP, so an upstream may refuse any.
     pub async fn tell_alone(&self, message: &Message, turn: Turn) -> Result<(), Fault> {
-        self.post(self.shared.schemas.headers(message), message, Some(turn)).await.map(drop)
+        self.post(self.mirrored(message), message, Some(turn)).await.map(drop)
     }
 
     /// The first message of the response, and the rest of it.
@@ -122,24 +91,15 @@ impl Link {
         Ok((rejection.into_reply(&call.id)?, None))
     }
 
-    /// Lists the tools, as the client that sent `request`. On a failure the old schemas stand.
-    async fn relearn(&self, request: &Message) -> Option<()> {
-        let theirs =
-            [meta::VERSION, meta::CAPABILITIES, meta::CLIENT_INFO].into_iter().filter_map(|key| {
-                Some((key, serde_json::from_slice::<Value>(request.meta(key)?.bytes()).ok()?))
-            });
-        let mut params = json!({ "_meta": Value::from_iter(theirs) });
+    /// A page of tools for the node's own use, which the client does not see.
+    async fn list_tools(&self, params: Value) -> Option<Message> {
         let call = Call::new(Id::Text("slotmesh-tools".into()));
-        for _ in 0..MAX_PAGES {
-            let list = Message::request(&call.id, mcp::LIST_TOOLS, &params);
-            let headers = self.shared.schemas.headers(&list);
-            let (mut page, mut body) = self.begin(&call, headers, &list, None).await.ok()?;
-            while page.kind() != Kind::Response {
-                page = body.as_mut()?.next().await.ok()??;
-            }
-            self.shared.schemas.learn(&page);
-            params["cursor"] = page.result()?.get("nextCursor")?.as_str()?.into();
+        let list = Message::request(&call.id, mcp::LIST_TOOLS, &params);
+        let (mut page, mut body) =
+            self.begin(&call, self.mirrored(&list), &list, None).await.ok()?;
+        while page.kind() != Kind::Response {
+            page = body.as_mut()?.next().await.ok()??;
         }
-        None
+        Some(page)
     }
 }
