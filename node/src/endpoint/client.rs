@@ -6,9 +6,10 @@ use bytes::Bytes;
 use rmcp::{
     RoleClient,
     model::{ClientCapabilities, ClientConfig, ClientRequest, CustomRequest, ProtocolVersion},
-    service::{ClientLifecycleMode, RunningService, serve_client_with_lifecycle},
+    service::{ClientLifecycleMode, RequestHandle, RunningService, serve_client_with_lifecycle},
 };
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 
 use super::client_wire::{ClientWire, Tap};
 use crate::{
@@ -110,8 +111,14 @@ impl Client {
         let reply = tap.reply.clone();
         let mut request = CustomRequest::new(method, Some(params));
         request.extensions.insert(tap);
-        // What rmcp returns only says that the wait is over: the reply itself is in the tap.
-        let _ = self.service.send_request(ClientRequest::CustomRequest(request)).await;
+        let (request, options) = (ClientRequest::CustomRequest(request), Default::default());
+        let mut pending =
+            Pending(self.service.send_cancellable_request(request, options).await.ok());
+        if let Some(handle) = &mut pending.0 {
+            // This only says that the wait is over: the reply itself is in the tap.
+            let _ = (&mut handle.rx).await;
+        }
+        pending.0 = None;
         result(reply.get().cloned(), &self.control)
     }
 }
@@ -119,6 +126,17 @@ impl Client {
 impl Drop for Client {
     fn drop(&mut self) {
         self.control.end(End::closed());
+    }
+}
+
+/// Cancels its request when it is dropped.
+struct Pending(Option<RequestHandle<RoleClient>>);
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if let (Some(request), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+            runtime.spawn(request.cancel(Some("the caller gave up".into())));
+        }
     }
 }
 

@@ -142,17 +142,22 @@ impl Call {
         Self { id, settled: cancelled.child_token(), cancelled }
     }
 
-    /// The next message of this call's response, which soon ends once the call is settled.
-    pub async fn next(&self, body: &mut Body) -> Result<Option<Message>, Fault> {
+    /// Waits for `work`, but not for long once the call is settled.
+    pub async fn while_open<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let over = async {
             self.settled.cancelled().await;
             tokio::time::sleep(LINGER).await;
         };
-        let message = tokio::select! {
+        tokio::select! {
             biased;
-            message = body.next() => message?,
+            done = work => Some(done),
             () = over => None,
-        };
+        }
+    }
+
+    /// The next message of this call's response.
+    pub async fn next(&self, body: &mut Body) -> Result<Option<Message>, Fault> {
+        let message = self.while_open(body.next()).await.transpose()?.flatten();
         Ok(message.map(|message| match message.id() {
             None if !self.settled.is_cancelled() => {
                 addressed(&message, &self.id).unwrap_or(message)

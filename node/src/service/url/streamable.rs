@@ -57,7 +57,9 @@ impl Link {
         request: &Message,
         turn: Option<Turn>,
     ) -> Result<(), Fault> {
-        let response = self.post(self.session_headers(), request, turn).await?;
+        // The reply may come on another stream while the response to the POST never does.
+        let posted = call.while_open(self.post(self.session_headers(), request, turn)).await;
+        let Some(response) = posted.transpose()? else { return Ok(()) };
         if !response.status().is_success() {
             match Rejection::read(response).await {
                 rejection if self.has_session() && rejection.disowns_session() => {
