@@ -235,6 +235,24 @@ async fn a_session_to_a_service_expires_while_the_hub_is_attended() {
 }
 
 #[tokio::test]
+async fn calls_move_on_from_a_session_that_is_draining() {
+    let config = |slots| {
+        let fx = service("fx", &["--era", "sessionless"], &format!("slots = {slots}"));
+        format!("[node]\ndrain_timeout = '10m'\n{fx}")
+    };
+    let node = TestNode::start(&config(4)).await;
+    let (hub, gate) = (node.session("").await, node.scratch.gate("done"));
+    let busy = hub.start("call_tool", calling("fx", "wait", json!({"gate": gate.path})));
+    let old = gate.reached().await;
+    node.write_config(&config(5));
+    node.cli(&["reload"]).await;
+    node.health_becomes("fx", "healthy").await;
+    assert_ne!(pid(&hub, "fx").await, old);
+    gate.open();
+    assert_eq!(rpc::text(&busy.await.unwrap()), "done");
+}
+
+#[tokio::test]
 async fn what_goes_wrong_is_a_tool_error_that_names_the_cause() {
     let config = service("fx", &[], "") + &service("newer", &["--era", "sessionless"], "");
     let node = TestNode::start(&config).await;

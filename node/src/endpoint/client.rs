@@ -1,6 +1,9 @@
 //! The node as an MCP client: of a service that it probes, or whose tool it calls.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use rmcp::{
@@ -20,6 +23,8 @@ use crate::{
 
 /// How much of a server's own words an error repeats.
 const MAX_CAUSE: usize = 2000;
+/// A caller does not know a partner's `start_timeout`, so it gives any service that setting's default.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 pub enum CallError {
@@ -31,6 +36,8 @@ pub enum CallError {
     Unusable(String),
     #[error("the tool asks its caller for more input, which needs a full MCP client")]
     NeedsInput,
+    #[error("the server did not start within {} s", HANDSHAKE_TIMEOUT.as_secs())]
+    Silent,
 }
 
 /// Where a call's progress goes, and under which token.
@@ -49,6 +56,12 @@ pub struct Client {
 }
 
 impl Client {
+    /// [`Self::connect`], for a caller with no time limit of its own.
+    pub async fn connect_in_time(session: Session, era: Era) -> Result<Self, CallError> {
+        let connecting = tokio::time::timeout(HANDSHAKE_TIMEOUT, Self::connect(session, era));
+        connecting.await.unwrap_or(Err(CallError::Silent))
+    }
+
     /// Begins with `initialize`, or with `server/discover` for [`Era::Sessionless`].
     pub async fn connect(session: Session, era: Era) -> Result<Self, CallError> {
         let control = session.control.clone();

@@ -33,7 +33,7 @@ pub async fn call(
 ) -> Result<Bytes, CallError> {
     let era = if sessionless { Era::Sessionless } else { Era::Any };
     let arguments = Value::from(arguments).to_string().into();
-    Client::connect(session, era).await?.call(tool, arguments, None, None).await
+    Client::connect_in_time(session, era).await?.call(tool, arguments, None, None).await
 }
 
 /// How the node introduces itself.

@@ -1,22 +1,18 @@
 //! The sessions that one hub session holds to the services whose tools it has called.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::time::timeout;
 
 use crate::{
     access::Caller,
     endpoint::{CallError, Client, Exchange},
-    message::mcp::{self, code},
+    message::mcp::code,
     name::Target,
     router::Router,
-    session::{End, Era, Hold, Refusal},
+    session::{Era, Hold, Refusal},
 };
-
-/// A partner's `start_timeout` is not known here, so every service gets that setting's default.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -24,8 +20,6 @@ pub enum Failure {
     Refused(#[from] Refusal),
     #[error(transparent)]
     Call(#[from] CallError),
-    #[error("the server did not start within {} s", HANDSHAKE_TIMEOUT.as_secs())]
-    Silent,
 }
 
 /// Locked while its session opens, so that calls that come together share one.
@@ -50,23 +44,29 @@ impl Sessions {
         arguments: Bytes,
         exchange: &Exchange,
     ) -> Result<Bytes, Failure> {
-        let mut first_try = true;
+        let mut spent = None;
         loop {
-            let (client, _attending) = self.attend(target).await?;
+            let (client, _attending) = self.attend(target, spent.as_ref()).await?;
             let traceparent = exchange.request.traceparent().cloned();
             match client.call(tool, arguments.clone(), exchange.progress(), traceparent).await {
-                // The session ended as the call set out, and the server never saw the call.
-                Err(CallError::Rejected { code: code::SESSION_ENDED, .. }) if first_try => {
-                    client.control().end(End::closed());
-                    first_try = false;
+                // The session was ending as the call set out, and the server never saw the call.
+                Err(CallError::Rejected { code: code::SESSION_ENDED | code::DRAINING, .. })
+                    if spent.is_none() =>
+                {
+                    spent = Some(client);
                 }
                 result => return Ok(result?),
             }
         }
     }
 
-    /// A live session to `target`. Once the hold is dropped it may expire or be evicted.
-    async fn attend(&self, target: &Target) -> Result<(Arc<Client>, Hold), Failure> {
+    /// A live session to `target`, other than `spent`, which may still be finishing other calls.
+    /// Once the hold is dropped the session may expire or be evicted.
+    async fn attend(
+        &self,
+        target: &Target,
+        spent: Option<&Arc<Client>>,
+    ) -> Result<(Arc<Client>, Hold), Failure> {
         let place = {
             let mut places = self.places.lock();
             places.retain(|_, place| {
@@ -75,25 +75,17 @@ impl Sessions {
             places.entry(target.clone()).or_default().clone()
         };
         let mut open = place.lock().await;
+        open.take_if(|client| spent.is_some_and(|spent| Arc::ptr_eq(client, spent)));
         if let Some(client) = open.clone().filter(|_| is_live(&open)) {
             let hold = client.control().hold();
             return Ok((client, hold));
         }
-        let era = self.era(target);
+        let is_newer = self.router.listing(target).is_some_and(|listing| listing.offer.is_newer());
+        let era = if is_newer { Era::Sessionless } else { Era::Any };
         let session = self.router.open(self.caller.clone(), target.clone(), era).await?;
         let hold = session.control.hold();
-        let client = timeout(HANDSHAKE_TIMEOUT, Client::connect(session, era)).await;
-        let client = Arc::new(client.map_err(|_| Failure::Silent)??);
+        let client = Arc::new(Client::connect_in_time(session, era).await?);
         Ok((open.insert(client).clone(), hold))
-    }
-
-    fn era(&self, target: &Target) -> Era {
-        let listing = self.router.listing(target);
-        let oldest = listing.as_ref().and_then(|listing| listing.offer.revisions.iter().min());
-        match oldest {
-            Some(oldest) if oldest.as_str() >= mcp::SESSIONLESS_REVISION => Era::Sessionless,
-            _ => Era::Any,
-        }
     }
 }
 

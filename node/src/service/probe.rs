@@ -3,6 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use super::view::{Offer, Tool};
 use crate::{
@@ -19,7 +20,8 @@ pub enum ProbeError {
     Failed(End),
 }
 
-/// How long the second session's handshake may take. The first has paid for any download.
+/// How much longer than the first session the second one's handshake may take, unless it is the
+/// server's last chance.
 const SECOND_START: Duration = Duration::from_secs(10);
 
 const MAX_REVISIONS: usize = 16;
@@ -33,9 +35,15 @@ pub async fn examine<F>(open: impl Fn(Era) -> F, timeout: Duration) -> Result<Of
 where
     F: Future<Output = Result<Session, Refusal>>,
 {
+    let began = Instant::now();
     let older = visit(open(Era::Any).await?, Era::Any, timeout, timeout).await;
+    let to_greet = timeout.min(match &older {
+        Ok(_) => SECOND_START + began.elapsed(),
+        Err(_) if began.elapsed() >= timeout => SECOND_START,
+        Err(_) => timeout,
+    });
     let newer = match open(Era::Sessionless).await.map_err(ProbeError::from) {
-        Ok(session) => visit(session, Era::Sessionless, timeout.min(SECOND_START), timeout).await,
+        Ok(session) => visit(session, Era::Sessionless, to_greet, timeout).await,
         Err(ProbeError::Failed(end)) => Err(end),
         Err(busy) => return Err(busy),
     };
@@ -50,6 +58,10 @@ where
         (Err(_), Ok(mut newer)) => {
             newer.revisions.retain(|revision| revision.as_str() >= mcp::SESSIONLESS_REVISION);
             Ok(newer)
+        }
+        // A server that turned `initialize` down may be a newer one, whose real fault is the second.
+        (Err(older), Err(newer)) if older.message.starts_with("`initialize` failed") => {
+            Err(ProbeError::Failed(End { message: format!("{older}; {newer}").into(), ..newer }))
         }
         (Err(end), Err(_)) => Err(ProbeError::Failed(end)),
     }

@@ -69,6 +69,9 @@ async fn the_servers_own_stream_carries_its_requests_and_is_reopened() {
     let session = node.session("fx").await;
     let mut listener = session.listen().await;
 
+    for _ in 0..4 {
+        upstream.next("GET").await.answer(answer(503, &[], ""));
+    }
     let stream = upstream.next("GET").await.stream();
     let question = rpc::request(7, "roots/list", json!({}));
     stream.write(format!("id: seven\ndata: {question}\n\n")).await;

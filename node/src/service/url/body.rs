@@ -23,6 +23,8 @@ pub struct Body {
     parser: Option<Parser>,
     unparsed: Bytes,
     parsed: VecDeque<Message>,
+    /// One warning for a stream is enough, and an error page deserves none.
+    quiet: bool,
 }
 
 impl Body {
@@ -32,7 +34,14 @@ impl Body {
         let kind = kind.and_then(|kind| kind.split(';').next()).unwrap_or_default();
         let parser = kind.trim().eq_ignore_ascii_case(EVENT_STREAM);
         let parser = parser.then(|| Parser::new(limit.bytes(), position));
-        Self { response, limit, parser, unparsed: Bytes::new(), parsed: VecDeque::new() }
+        Self {
+            response,
+            limit,
+            parser,
+            unparsed: Bytes::new(),
+            parsed: VecDeque::new(),
+            quiet: false,
+        }
     }
 
     pub fn is_stream(&self) -> bool {
@@ -53,10 +62,18 @@ impl Body {
                 },
                 false => Some(self.rest().await?).filter(|json| !json.is_empty()),
             };
-            match data.map(Packet::parse) {
-                None => break,
-                Some(Ok(packet)) => self.parsed.extend(packet.messages),
-                Some(Err(error)) => self.parsed.extend(error.in_place_of_reply()),
+            let Some(data) = data else { break };
+            let bytes = data.len();
+            match Packet::parse(data) {
+                Ok(packet) => self.parsed.extend(packet.messages),
+                Err(error) => {
+                    // An empty event only gives the stream an id to resume from.
+                    if bytes > 0 && !self.quiet {
+                        self.quiet = true;
+                        tracing::warn!(bytes, cause = %error, "skipped an upstream's message");
+                    }
+                    self.parsed.extend(error.in_place_of_reply());
+                }
             }
         }
         Ok(self.parsed.pop_front())
@@ -99,6 +116,7 @@ impl Rejection {
     pub async fn read(response: Response) -> Self {
         let status = response.status();
         let mut body = Body::new(response, Self::MAX_BODY, Position::default());
+        body.quiet = true;
         let error = match tokio::time::timeout(Self::MAX_WAIT, body.next()).await {
             // A refusal of credentials may quote them.
             Ok(Ok(error)) if !matches!(status.as_u16(), 401 | 403 | 407) => error,

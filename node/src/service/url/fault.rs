@@ -45,6 +45,14 @@ impl Fault {
         matches!(self, Self::SessionGone | Self::TooLarge(_))
     }
 
+    /// Whether the same request could succeed later.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Status(status) => matches!(status.as_u16(), 408 | 429 | 502..=504),
+            _ => matches!(self, Self::Unreachable(_) | Self::Broken),
+        }
+    }
+
     pub fn end(&self) -> End {
         let reason = match self {
             Self::SessionGone => EndReason::Exited,

@@ -109,14 +109,6 @@ impl Link {
         let _ = self.output.send(message).await;
     }
 
-    /// Passes on the messages of the response to `call`, up to its end.
-    pub async fn relay(&self, call: &Call, body: &mut Body) -> Result<(), Fault> {
-        while let Some(message) = call.next(body).await? {
-            self.deliver(message).await;
-        }
-        Ok(())
-    }
-
     /// Answers `call` with an error, unless it needs no answer any more.
     pub async fn fail(&self, call: &Call, fault: Fault) {
         if fault.is_fatal() {

@@ -68,7 +68,8 @@ impl Link {
                 rejection => self.deliver(rejection.into_reply(&call.id)?).await,
             }
         } else if self.sse_endpoint.get().is_some() {
-            let _ = self.relay(call, &mut self.body(response)).await;
+            // The body says "Accepted". Reading it to its end saves the connection.
+            call.while_open(Rejection::read(response)).await;
             call.settled.cancelled().await;
         } else {
             self.follow(call, self.body(response), None).await?;
@@ -185,7 +186,11 @@ impl Link {
                 Err(Fault::SessionGone | Fault::Status(StatusCode::METHOD_NOT_ALLOWED)) => {
                     return Ok(());
                 }
-                Err(fault) if !has_worked && resumption.fruitless + 1 >= MAX_REFUSED => {
+                Err(fault)
+                    if !has_worked
+                        && !fault.may_pass()
+                        && resumption.fruitless + 1 >= MAX_REFUSED =>
+                {
                     debug!(%fault, "the upstream has no stream for its own messages");
                     return Ok(());
                 }
