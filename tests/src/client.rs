@@ -75,7 +75,7 @@ impl Request {
     /// Sets a header, in place of any of that name.
     pub fn header(mut self, name: &str, value: &str) -> Self {
         let name: HeaderName = name.parse().unwrap();
-        self.request.headers_mut().insert(name, value.parse().unwrap());
+        self.request.headers_mut().insert(name, value.as_bytes().try_into().unwrap());
         self
     }
 
