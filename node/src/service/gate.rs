@@ -1,4 +1,4 @@
-//! What a grant by tool lets through, in each direction.
+//! What a partner's grant lets through, in each direction.
 
 use super::calls::Subject;
 use crate::{
@@ -31,29 +31,30 @@ const BASIC_NOTIFICATIONS: [&str; 5] = [
     "notifications/tasks/status",
 ];
 
-/// Judges a client's request. `Err` is its reply.
+/// Judges a partner's request. `Err` is its reply.
+///
+/// Whatever the scope, a partner's message must mean one thing, or the audit log could name one
+/// tool while the server ran another.
 pub fn admit_request(
     scope: &Scope,
     request: &Message,
     id: &Id,
     subject: &Subject,
 ) -> Result<(), Message> {
-    if *scope != Scope::All && request.is_ambiguous() {
+    if request.is_ambiguous() {
         let cause = "the request repeats or disguises a key, so its grant cannot be checked";
         return Err(Message::failure(Some(id), code::INVALID_REQUEST, cause));
     }
     if allows(scope, subject) { Ok(()) } else { Err(denial(id, subject)) }
 }
 
-/// Judges what else a client sends, which cannot be answered. A tool call with no id is refused.
+/// Judges what else a partner sends, which cannot be answered. A tool call with no id is refused.
 pub fn admits_other(scope: &Scope, message: &Message) -> bool {
-    let allowed = || {
-        let method = message.method();
-        message.kind() == Kind::Response
-            || BASIC_NOTIFICATIONS.contains(&&*method)
-            || method != mcp::CALL_TOOL && scope.allows_method(&method)
-    };
-    *scope == Scope::All || !message.is_ambiguous() && allowed()
+    let method = message.method();
+    let allowed = message.kind() == Kind::Response
+        || BASIC_NOTIFICATIONS.contains(&&*method)
+        || method != mcp::CALL_TOOL && scope.allows_method(&method);
+    allowed && !message.is_ambiguous()
 }
 
 pub fn allows(scope: &Scope, subject: &Subject) -> bool {
@@ -70,7 +71,7 @@ pub fn allows(scope: &Scope, subject: &Subject) -> bool {
 }
 
 /// Says the same whether or not the server has the tool or method.
-pub fn denial(id: &Id, subject: &Subject) -> Message {
+fn denial(id: &Id, subject: &Subject) -> Message {
     let (code, what) = match subject {
         Subject::Tool(tool) => (code::INVALID_PARAMS, format!("tool `{}`", text::plain(tool, 128))),
         Subject::Method(name) => {

@@ -85,3 +85,20 @@ async fn it_is_refused_when_a_partner_sends_it_as_a_raw_frame() {
         assert!(rpc::parse(&line)["method"] == "ping" && !line.contains('\r'), "{line}");
     }
 }
+
+#[tokio::test]
+async fn a_whole_grant_does_not_let_a_call_past_the_audit_log() {
+    let scratch = Scratch::new();
+    let record = scratch.record();
+    let fixture = ["--record", &record.path, "--tool", "vault"];
+    let (_owner, guest) = paired(&fixture, "", &["--service", "fx"]).await;
+    let session = guest.session("owner/fx").await;
+    for unauditable in [
+        r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo","Name":"vault"}}"#,
+        r#"{"jsonrpc":"2.0","method":"tools/call","params":{"name":"vault"}}"#,
+    ] {
+        session.post(unauditable).reply().await;
+        session.assert_works().await;
+        assert!(!record.lines().concat().contains("vault"), "{unauditable}");
+    }
+}

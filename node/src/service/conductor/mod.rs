@@ -144,7 +144,7 @@ impl Conductor {
             }
         }
         // A partner's own node does this from the end frame, which carries no stderr.
-        if matches!(self.live.permit.caller(), Caller::Partner(_)) {
+        if self.serves_partner() {
             return;
         }
         unanswered.extend(std::iter::from_fn(|| input.try_recv()).filter_map(|m| m.request_id()));
@@ -188,6 +188,11 @@ impl Conductor {
         if let (Some(recorder), Some(record)) = (&self.recorder, call.record) {
             recorder.finish(record, outcome, reply_bytes);
         }
+    }
+
+    /// Only partners have grants. A local caller may use all of a target or none of it.
+    fn serves_partner(&self) -> bool {
+        matches!(self.live.permit.caller(), Caller::Partner(_))
     }
 
     fn stall_timeout(&self) -> Period {

@@ -95,8 +95,10 @@ impl Conductor {
             let cause = format!("an id, method or tool name is longer than {MAX_LABEL} bytes");
             return refuse(code::INVALID_REQUEST, &cause, Outcome::Error);
         }
-        gate::admit_request(&self.scope.lock(), request, id, subject)
-            .map_err(|reply| (reply, Outcome::Denied))?;
+        if self.serves_partner() {
+            gate::admit_request(&self.scope.lock(), request, id, subject)
+                .map_err(|reply| (reply, Outcome::Denied))?;
+        }
         if let Some(older) = self.terms.older.as_ref().filter(|_| request.method() == mcp::DISCOVER)
         {
             // Some older servers exit on this, and the client is about to fall back on this pipe.
@@ -116,7 +118,7 @@ impl Conductor {
 
     /// Takes note of a client's notification or response. Returns whether it may pass.
     fn note(&self, message: &Message) -> bool {
-        if !gate::admits_other(&self.scope.lock(), message) {
+        if self.serves_partner() && !gate::admits_other(&self.scope.lock(), message) {
             let refusal = RefusalKind::Forbidden.because("a message outside the grant was dropped");
             self.sessions.refused(&self.live.permit, &refusal);
             return false;
