@@ -116,6 +116,39 @@ async fn calls_rotate_within_the_bound_and_a_follower_misses_none() {
 }
 
 #[tokio::test]
+async fn a_follower_neither_stops_nor_repeats_when_files_are_moved_or_deleted() {
+    let node = serving(SMALLEST).await;
+    let session = node.session("fx").await;
+    let mut follow = node.command(&["audit", "--follow", "--event", "call"]);
+    let mut follower = follow.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
+    let mut calls_are_followed = async |round: &str| {
+        let tools = (0..50).map(|call| format!("{round}-{call}"));
+        for tool in tools.clone() {
+            session.try_call(&tool, json!({})).await;
+        }
+        for tool in tools {
+            let line = within("the follower", lines.next_line()).await.unwrap().unwrap();
+            assert_eq!(rpc::parse(&line)["tool"], tool);
+        }
+    };
+    calls_are_followed("first").await;
+    fs::remove_file(node.home().join("audit/activity-00000002.jsonl")).unwrap();
+    calls_are_followed("deleted").await;
+    fs::rename(node.home().join("audit"), node.home().join("archive")).unwrap();
+    calls_are_followed("moved").await;
+}
+
+#[tokio::test]
+async fn a_call_that_names_two_tools_is_marked() {
+    let node = serving("").await;
+    let mut call = rpc::call(1, "whoami", json!({}));
+    call["params"]["Name"] = "env".into();
+    node.session("fx").await.post(call).reply().await;
+    assert_eq!(records(&node, &["--event", "call"]).await[0]["ambiguous"], true);
+}
+
+#[tokio::test]
 async fn a_flood_from_strangers_is_counted_and_washes_nothing_out() {
     const FLOOD: usize = 1000;
     let node = serving(SMALLEST).await;

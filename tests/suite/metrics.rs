@@ -83,6 +83,17 @@ async fn only_a_service_that_exists_is_a_label() {
 }
 
 #[tokio::test]
+async fn a_partners_series_go_when_it_is_revoked() {
+    let config = service("fx", &[], "");
+    let (owner, guest) = tokio::join!(TestNode::start(&config), TestNode::start(""));
+    pair(&owner, &guest, &["--service", "fx"]).await;
+    guest.session("owner/fx").await.assert_works().await;
+    assert!(Metrics::of(&guest).await.mentions("owner/fx"));
+    guest.cli(&["revoke", "owner"]).await;
+    assert!(!Metrics::of(&guest).await.mentions("owner/fx"));
+}
+
+#[tokio::test]
 async fn a_partners_state_is_a_gauge() {
     let (mut owner, guest) = tokio::join!(TestNode::start(""), TestNode::start(""));
     pair(&owner, &guest, &[]).await;

@@ -185,7 +185,10 @@ impl State {
         for (name, before, after) in differences(&old.partners, &self.partners) {
             let change = match (before, after) {
                 (None, _) => Change::Paired,
-                (_, None) => Change::Unpaired,
+                (_, None) => {
+                    telemetry.forget_partner(name);
+                    Change::Unpaired
+                }
                 _ if before.map(terms) != after.map(terms) => Change::Grants,
                 _ => continue,
             };

@@ -31,7 +31,7 @@ pub async fn metrics(router: &Router) -> String {
     expose_fleet(&mut out, &services, &members);
     expose_partners(&mut out, &router.mesh.partners());
     router.telemetry.expose(&mut out, services.iter().map(|service| &service.name));
-    store::blocking(|| out.finish()).await
+    out.finish()
 }
 
 fn alone<N>(value: N) -> [(Labels, N); 1] {

@@ -1,6 +1,6 @@
 //! What the status page shows, as JSON. `view.js` declares the same shape; nothing else reads it.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::SystemTime};
 
 use serde_json::{Value, json};
 
@@ -75,6 +75,7 @@ fn partner(view: &PartnerView, catalogue: &[Listing]) -> Value {
     let online = || view.nodes.iter().filter(|node| node.online);
     let offers = catalogue.iter().filter(|offer| offer.target.partner.as_ref() == Some(&view.name));
     let error = view.nodes.iter().filter(|node| !node.online).find_map(|n| n.last_error.as_ref());
+    let grants = view.partner.grants.iter().filter(|grant| grant.is_live(SystemTime::now()));
     json!({
         "name": view.name,
         "nodes": view.nodes.len(),
@@ -82,7 +83,7 @@ fn partner(view: &PartnerView, catalogue: &[Listing]) -> Value {
         "relayed": online().all(|node| node.relayed),
         "rtt": online().filter_map(|node| node.rtt).min().map(|rtt| rtt.as_secs_f64()),
         "error": error.map(|error| text::plain(error, MAX_TEXT)),
-        "grants": Value::from_iter(view.partner.grants.iter().map(ToString::to_string)),
+        "grants": Value::from_iter(grants.map(ToString::to_string)),
         "offers": Value::from_iter(offers.map(|offer| offer.target.service.as_str())),
     })
 }

@@ -10,7 +10,7 @@ use super::{
     exposition::{Exposition, Labels},
 };
 use crate::{
-    name::Target,
+    name::{Name, Target},
     session::{EndReason, RefusalKind},
 };
 
@@ -99,6 +99,10 @@ impl Counters {
 
     pub fn forget(&self, target: &Target) {
         self.targets.lock().remove(target);
+    }
+
+    pub fn forget_partner(&self, partner: &Name) {
+        self.targets.lock().retain(|target, _| target.partner.as_ref() != Some(partner));
     }
 
     pub fn expose(&self, out: &mut Exposition) {

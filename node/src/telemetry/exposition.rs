@@ -1,46 +1,60 @@
-//! Builds the text of `/metrics` from rows of labels and values.
+//! Builds the text of `/metrics`, in Prometheus's text format, from rows of labels and values.
 
-use std::fmt::{self, Debug};
+use std::fmt::{self, Display};
 
 use prometheus_client::{
-    encoding::{EncodeCounterValue, EncodeGaugeValue, EncodeMetric, MetricEncoder, text},
-    metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge, histogram::Histogram},
+    encoding::{EncodeMetric, MetricEncoder, text},
+    metrics::{MetricType, histogram::Histogram},
     registry::Registry,
 };
 
-pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// Values are validated names or fixed words, never a caller's text.
+/// Values are validated names or fixed words, never a caller's text, so none needs escaping.
 pub type Labels = Vec<(&'static str, String)>;
 
 /// One scrape. Every name gets the prefix `slotmesh_`, and a counter's the suffix `_total`.
-pub struct Exposition(Registry);
-
-impl Default for Exposition {
-    fn default() -> Self {
-        Self(Registry::with_prefix("slotmesh"))
-    }
-}
+///
+/// The library writes only OpenMetrics, whose counters `promtool` rejects, so it writes only the
+/// histograms, which are the same in both formats.
+#[derive(Default)]
+pub struct Exposition(String);
 
 impl Exposition {
-    pub fn gauge<N>(&mut self, name: &str, help: &str, rows: impl IntoIterator<Item = (Labels, N)>)
-    where
-        N: EncodeGaugeValue + Debug + Send + Sync + 'static,
-    {
-        let rows = rows.into_iter().map(|(labels, value)| (labels, ConstGauge::new(value)));
-        self.0.register(name, help, Rows(MetricType::Gauge, rows.collect()));
-    }
-
-    pub fn counter<N>(
+    pub fn gauge<N: Display>(
         &mut self,
         name: &str,
         help: &str,
         rows: impl IntoIterator<Item = (Labels, N)>,
-    ) where
-        N: EncodeCounterValue + Debug + Send + Sync + 'static,
-    {
-        let rows = rows.into_iter().map(|(labels, value)| (labels, ConstCounter::new(value)));
-        self.0.register(name, help, Rows(MetricType::Counter, rows.collect()));
+    ) {
+        self.family(&format!("slotmesh_{name}"), "gauge", help, rows);
+    }
+
+    pub fn counter<N: Display>(
+        &mut self,
+        name: &str,
+        help: &str,
+        rows: impl IntoIterator<Item = (Labels, N)>,
+    ) {
+        self.family(&format!("slotmesh_{name}_total"), "counter", help, rows);
+    }
+
+    fn family<N: Display>(
+        &mut self,
+        name: &str,
+        kind: &str,
+        help: &str,
+        rows: impl IntoIterator<Item = (Labels, N)>,
+    ) {
+        self.0 += &format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n");
+        for (labels, value) in rows {
+            let pairs: Vec<_> =
+                labels.iter().map(|(key, text)| format!("{key}=\"{text}\"")).collect();
+            self.0 += &match pairs.as_slice() {
+                [] => format!("{name} {value}\n"),
+                pairs => format!("{name}{{{}}} {value}\n", pairs.join(",")),
+            };
+        }
     }
 
     pub(super) fn histogram(
@@ -49,31 +63,25 @@ impl Exposition {
         help: &str,
         rows: impl Iterator<Item = (Labels, Histogram)>,
     ) {
-        self.0.register(name, help, Rows(MetricType::Histogram, rows.collect()));
+        let mut registry = Registry::with_prefix("slotmesh");
+        registry.register(name, help, Histograms(rows.collect()));
+        text::encode_registry(&mut self.0, &registry).expect("writing to a string cannot fail");
     }
 
     pub fn finish(self) -> String {
-        let mut text = String::new();
-        text::encode(&mut text, &self.0).expect("writing to a string cannot fail");
-        text
+        self.0
     }
 }
 
-/// A family that keeps its rows in the order given.
 #[derive(Debug)]
-struct Rows<M>(MetricType, Vec<(Labels, M)>);
+struct Histograms(Vec<(Labels, Histogram)>);
 
-impl<M: EncodeMetric> EncodeMetric for Rows<M> {
+impl EncodeMetric for Histograms {
     fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
-        match self.1.as_slice() {
-            [(labels, metric)] if labels.is_empty() => metric.encode(encoder),
-            rows => rows
-                .iter()
-                .try_for_each(|(labels, metric)| metric.encode(encoder.encode_family(labels)?)),
-        }
+        self.0.iter().try_for_each(|(labels, row)| row.encode(encoder.encode_family(labels)?))
     }
 
     fn metric_type(&self) -> MetricType {
-        self.0
+        MetricType::Histogram
     }
 }

@@ -98,6 +98,11 @@ impl Telemetry {
         self.counters.forget(target);
     }
 
+    /// The same for all the services of a partner.
+    pub fn forget_partner(&self, partner: &Name) {
+        self.counters.forget_partner(partner);
+    }
+
     /// Adds every counter to `out`. Those of `services` are there even before their first use.
     pub fn expose<'a>(&self, out: &mut Exposition, services: impl Iterator<Item = &'a Name>) {
         for service in services {

@@ -96,6 +96,7 @@ pub struct Call {
     started: Instant,
     method: Cow<'static, str>,
     tool: Option<String>,
+    ambiguous: bool,
     request_bytes: usize,
     span: Option<SpanIds>,
 }
@@ -108,6 +109,9 @@ pub(super) struct Finished {
     pub method: Cow<'static, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool: Option<String>,
+    /// The server may have read another method or tool than the one recorded.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ambiguous: bool,
     pub outcome: &'static str,
     #[serde(rename = "duration_ms", serialize_with = "millis")]
     pub duration: Duration,
@@ -153,22 +157,24 @@ impl Recorder {
             }
             other => (text::plain(other, MAX_NAME).into(), None),
         };
-        Call { started: Instant::now(), method, tool, request_bytes: request.len(), span }
+        let (ambiguous, request_bytes) = (request.is_ambiguous(), request.len());
+        Call { started: Instant::now(), method, tool, ambiguous, request_bytes, span }
     }
 
     pub fn finish(&self, call: Call, outcome: Outcome, reply_bytes: usize) {
-        let Call { started, method, tool, request_bytes, span } = call;
+        let Call { started, method, tool, ambiguous, request_bytes, span } = call;
         let (duration, is_call) = (started.elapsed(), method == mcp::CALL_TOOL);
         self.series.requests(outcome).inc();
         if is_call && !outcome.is_refusal() {
             self.series.latency.observe(duration.as_secs_f64());
         }
 
-        let audited = is_call || outcome.is_refusal() || READS.contains(&&*method);
+        let audited = is_call || ambiguous || outcome.is_refusal() || READS.contains(&&*method);
         let finished = Finished {
             party: self.party.clone(),
             method,
             tool,
+            ambiguous,
             outcome: outcome.label(),
             duration,
             request_bytes,
@@ -178,8 +184,8 @@ impl Recorder {
             tracer.finish(span, finished.clone());
         }
         if let Some(audit) = self.telemetry.audit.as_ref().filter(|_| audited)
-            // Nothing else bounds how fast a caller can be over its quota.
-            && (outcome != Outcome::OverQuota || audit.admits(&self.party.caller))
+            // Refusals cost a caller nothing, so it could wash out the history with them.
+            && (!outcome.is_refusal() || audit.admits(&self.party.caller))
         {
             audit.record(if is_call { "call" } else { "request" }, Event::Request(finished));
         }

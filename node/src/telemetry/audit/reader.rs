@@ -1,7 +1,7 @@
 //! Reads the journals back as one log in order of time, and follows them across rotations.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{self, BufRead, BufReader},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -13,7 +13,6 @@ use serde_json::Value;
 use wildmatch::WildMatch;
 
 use super::files::{self, Journal};
-use crate::store;
 
 const POLL: Duration = Duration::from_millis(200);
 /// Bounds the memory that a reader holds, and the work done for one that has gone away.
@@ -55,14 +54,15 @@ pub fn read(
     filter: Filter,
     follow: bool,
 ) -> impl Stream<Item = io::Result<String>> + Send + 'static + use<> {
-    let cursors = Journal::ALL.map(|journal| Cursor { journal, file: None, line: Vec::new() });
+    let cursors = Journal::ALL.map(Cursor::at_start);
     let reader = Reader { directory: files::directory(home), filter, cursors };
     let steps = stream::unfold(Some((reader, false)), move |state| async move {
         let (mut reader, wait) = state?;
         if wait {
             tokio::time::sleep(POLL).await;
         }
-        Some(match store::blocking(move || Ok((reader.step()?, reader))).await {
+        let step = tokio::task::spawn_blocking(move || Ok((reader.step()?, reader))).await;
+        Some(match step.unwrap_or_else(|error| Err(io::Error::other(error))) {
             Ok((Step { lines, at_end }, reader)) => {
                 let next = (follow || !at_end).then_some((reader, at_end));
                 (lines.into_iter().map(Ok).collect(), next)
@@ -98,7 +98,7 @@ impl Reader {
             if serde_json::from_str(&line).is_ok_and(|record| self.filter.matches(&record)) {
                 lines.push(line.into_owned());
             }
-            oldest.line.clear();
+            oldest.last = std::mem::take(&mut oldest.line);
             oldest.fill(&self.directory)?;
         }
         Ok(Step { lines, at_end: false })
@@ -111,9 +111,16 @@ struct Cursor {
     file: Option<(u64, BufReader<File>)>,
     /// The next line, or as much of it as has been written.
     line: Vec<u8>,
+    last: Vec<u8>,
+    /// It had to go back to an earlier number, and has not passed `last` again yet.
+    rereading: bool,
 }
 
 impl Cursor {
+    fn at_start(journal: Journal) -> Self {
+        Self { journal, file: None, line: Vec::new(), last: Vec::new(), rereading: false }
+    }
+
     fn has_line(&self) -> bool {
         self.line.ends_with(b"\n")
     }
@@ -127,24 +134,36 @@ impl Cursor {
                 break;
             }
             self.line.clear();
+            self.rereading |= self.file.as_ref().is_some_and(|(number, _)| next.0 <= *number);
             self.file = Some(next);
         }
         Ok(())
     }
 
     fn read_line(&mut self) -> io::Result<bool> {
-        if let (false, Some((_, file))) = (self.has_line(), &mut self.file) {
-            file.read_until(b'\n', &mut self.line)?;
+        while let (false, Some((_, file))) = (self.has_line(), &mut self.file) {
+            if file.read_until(b'\n', &mut self.line)? == 0 {
+                break;
+            }
+            if self.rereading && self.has_line() {
+                self.rereading = self.line <= self.last;
+                if self.rereading {
+                    self.line.clear();
+                }
+            }
         }
         Ok(self.has_line())
     }
 
     fn next_file(&self, directory: &Path) -> io::Result<Option<(u64, BufReader<File>)>> {
-        let after = match &self.file {
-            Some((number, file)) if file.get_ref().metadata()?.nlink() > 0 => Some(*number),
-            // Once this file is deleted, all that are left are newer, whatever their numbers.
-            _ => None,
-        };
+        let mut after = None;
+        if let Some((number, file)) = &self.file {
+            let there = unless_missing(fs::metadata(self.journal.path(directory, *number)))?;
+            // Once this file is moved or deleted, the writer may go on at any number.
+            if there.map(|there| there.ino()) == Some(file.get_ref().metadata()?.ino()) {
+                after = Some(*number);
+            }
+        }
         let numbers = unless_missing(self.journal.numbers(directory))?.unwrap_or_default();
         for number in numbers.into_iter().filter(|&number| Some(number) > after) {
             if let Some(file) = unless_missing(File::open(self.journal.path(directory, number)))? {
