@@ -10,7 +10,7 @@ use std::{cell::Cell, env, ops::Range, time::Instant};
 use fastrand::Rng;
 use futures::future::join_all;
 use slotmesh_tests::{
-    Http, Route, Site, TestNode, eventually,
+    Http, Route, Site, TestNode, eventually, json,
     procfs::{self, Process},
     service,
 };
@@ -98,6 +98,10 @@ impl Soak {
         eventually("the dead node's trees to end", async || !tree.iter().any(Process::is_running))
             .await;
         eventually("the mesh to heal", async || site.open().await.ok()).await.close().await;
+        // Sessionless calls share a session, which lasts until its dead connection is noticed.
+        let shared = site.front().http.sessionless(site.target);
+        let answers = async || shared.try_call("whoami", json!({})).await["error"].is_null();
+        eventually("the shared session to be replaced", answers).await;
         drop(outage);
     }
 }
