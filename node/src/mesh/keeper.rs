@@ -210,6 +210,8 @@ impl Keeper {
             let current = Arc::new(catalogue.clone());
             self.remote.update(|now| (now.online, now.catalogue) = (true, current));
             retry.reset();
+            // However fast a partner sends changes, they cost little time and few writes.
+            sleep(SOON).await;
         }
     }
 
@@ -223,13 +225,10 @@ impl Keeper {
             let same = stored.use_relay == use_relay && stored.peers.contains(&peer);
             stored.origin == Origin::Api && !same
         });
-        if is_news {
-            if let Err(cause) = self.context.access.learn(peer.id, peer.addresses, use_relay).await
-            {
-                tracing::error!(partner = %name, %cause, "cannot store a partner's addresses");
-            }
-            // A partner cannot keep the disk busy.
-            sleep(SOON).await;
+        if is_news
+            && let Err(cause) = self.context.access.learn(peer.id, peer.addresses, use_relay).await
+        {
+            tracing::error!(partner = %name, %cause, "cannot store a partner's addresses");
         }
     }
 

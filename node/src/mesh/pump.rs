@@ -20,8 +20,6 @@ use crate::{
 
 /// How long the other node gets to acknowledge an end.
 const LINGER: Duration = Duration::from_secs(8);
-/// What a frame may hold beside its message.
-const FRAME_OVERHEAD: usize = 1024;
 
 /// The other end of a session's stream.
 pub struct Counterpart<'a> {
@@ -149,15 +147,13 @@ impl Counterpart<'_> {
         from_client: bool,
     ) -> End {
         loop {
-            let frame: MeshFrame = match reader.read(self.max_message_size + FRAME_OVERHEAD).await {
+            let frame = match reader.read_frame(self.max_message_size).await {
                 Ok(frame) => frame,
                 Err(error) => return self.broke(&error),
             };
             if let Some(end) = &frame.end {
                 let end = outcome::decode_end(end);
                 return self.ended(end.reason, &end);
-            } else if frame.message.len() > self.max_message_size {
-                return self.broke(&WireError::TooLarge(self.max_message_size));
             } else if frame.input_finished && from_client {
                 *sink = None;
             } else if let Some(sink) = sink.as_ref().filter(|_| !frame.message.is_empty()) {

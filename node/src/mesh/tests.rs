@@ -224,3 +224,22 @@ fn every_reason_and_kind_survives_the_hop() {
         RefusalKind::Failed
     );
 }
+
+#[test]
+fn a_message_does_not_keep_its_frames_padding() {
+    let frame = MeshFrame {
+        message: "{}".into(),
+        traceparent: " ".repeat(100_000),
+        ..MeshFrame::default()
+    };
+    let stream = Choppy::new(frame.encode_length_delimited_to_vec(), vec![4096]);
+    let read = run(Reader::new(stream).read_frame(1 << 20)).unwrap();
+    assert_eq!(read.message.try_into_mut().unwrap().capacity(), 2);
+}
+
+#[test]
+fn a_flood_of_frames_lets_other_tasks_run() {
+    let mut reader = Reader::new(Choppy::new(vec![0; 10_000], vec![4096]));
+    let flood = async { while reader.read_frame(0).await.is_ok() {} };
+    assert!(run(async { futures::poll!(std::pin::pin!(flood)).is_pending() }));
+}

@@ -6,6 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use prost::encoding::{WireType, encode_key, encode_varint};
 use slotmesh_proto::v1::MeshFrame;
+use tokio::task::coop::consume_budget;
 
 /// The buffer of an idle stream.
 const IDLE_BUFFER: usize = 8 * 1024;
@@ -13,6 +14,8 @@ const IDLE_BUFFER: usize = 8 * 1024;
 const ON_TRUST: usize = 256 * 1024;
 /// A larger message is written from its own buffer, and a write is not gathered beyond it.
 const GATHER: usize = 64 * 1024;
+/// What a frame may hold beside its message.
+const FRAME_OVERHEAD: usize = 4096;
 /// A varint of this many bytes holds any length that a limit allows.
 const MAX_PREFIX: usize = 5;
 
@@ -47,6 +50,27 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         &mut self,
         limit: usize,
     ) -> Result<M, WireError> {
+        Ok(M::decode(self.next(limit).await?)?)
+    }
+
+    /// The next frame of a session, whose JSON-RPC message is within `limit`.
+    pub async fn read_frame(&mut self, limit: usize) -> Result<MeshFrame, WireError> {
+        let bytes = self.next(limit + FRAME_OVERHEAD).await?;
+        let length = bytes.len();
+        let mut frame: MeshFrame = prost::Message::decode(bytes)?;
+        if frame.message.len() > limit {
+            return Err(WireError::TooLarge(limit));
+        }
+        // Queues charge for the message alone, so it must not keep a padded frame in memory.
+        if length > frame.message.len() + FRAME_OVERHEAD {
+            frame.message = Bytes::copy_from_slice(&frame.message);
+        }
+        Ok(frame)
+    }
+
+    async fn next(&mut self, limit: usize) -> Result<Bytes, WireError> {
+        // libp2p's streams never yield while they have bytes, so a flood would hold the thread.
+        consume_budget().await;
         loop {
             let head = &self.buffer[..self.filled.min(MAX_PREFIX)];
             let Some(last) = head.iter().position(|byte| byte & 0x80 == 0) else {
@@ -63,7 +87,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
             let whole = last + 1 + length;
             if whole <= self.filled {
                 self.filled -= whole;
-                return Ok(M::decode(self.buffer.split_to(whole).freeze().split_off(last + 1))?);
+                return Ok(self.buffer.split_to(whole).freeze().split_off(last + 1));
             }
             self.fill(whole).await?;
         }
@@ -87,6 +111,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     /// Throws away whatever comes, until the other side closes the stream.
     pub async fn closed(&mut self) {
         loop {
+            consume_budget().await;
             self.filled = 0;
             if self.fill(0).await.is_err() {
                 return;

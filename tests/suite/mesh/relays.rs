@@ -138,6 +138,22 @@ async fn circuits_are_charged_to_their_destination_and_cannot_be_kept_half_open(
 }
 
 #[tokio::test]
+async fn a_flood_of_circuits_is_turned_out_before_a_newcomer() {
+    let relay = TestNode::start("[relay]\nmax_circuits_per_peer = 4").await;
+    let (owner, guest) = (behind(&relay).await, TestNode::builder().p2p(&["none"]).start().await);
+    let flood = Peer::random().connect(&relay).await;
+    let mut held = Vec::new();
+    for _ in 0..4 {
+        held.push(hop(&flood, Some(&owner)).await.expect("a circuit"));
+    }
+    let newcomer = Peer::random().connect(&relay).await;
+    let _circuit = hop(&newcomer, Some(&owner)).await.expect("a circuit");
+    flood.closed().await;
+    assert!(!newcomer.is_closed());
+    pair(&owner, &guest, &["--service", "fx"]).await;
+}
+
+#[tokio::test]
 async fn a_circuit_ends_at_its_limit_on_bytes() {
     let relay = TestNode::start("[relay]\nmax_circuit_bytes = '1MiB'").await;
     let (owner, guest) = (behind(&relay).await, TestNode::builder().p2p(&["none"]).start().await);

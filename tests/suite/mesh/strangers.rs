@@ -10,7 +10,7 @@ use slotmesh_tests::peer::{MESH, Peer};
 use super::*;
 
 on_both_transports!(
-    a_stranger_has_few_streams_and_bytes,
+    a_stranger_has_few_connections_streams_and_bytes,
     a_crowd_of_strangers_keeps_no_partner_out
 );
 
@@ -55,8 +55,13 @@ async fn a_stranger_that_answers_pings_still_runs_out_of_time() {
     partner.ask(Kind::Watch(Watch {})).await.unwrap();
 }
 
-async fn a_stranger_has_few_streams_and_bytes(node: Builder) {
+async fn a_stranger_has_few_connections_streams_and_bytes(node: Builder) {
     let node = node.start().await;
+    let peer = Peer::random();
+    let several = join_all((0..6).map(|_| peer.connect(&node))).await;
+    let kept = join_all(several.iter().map(|connection| connection.stream(MESH))).await;
+    assert!((1..=4).contains(&kept.iter().flatten().count()));
+
     let connection = Peer::random().connect(&node).await;
     let mut held = Vec::new();
     while let Some(stream) = connection.stream(MESH).await {

@@ -27,6 +27,8 @@ use crate::mesh::{
 pub const PROTOCOL: StreamProtocol = StreamProtocol::new("/slotmesh/mesh/1");
 /// Two nodes need a few: both may dial, in several ways, and dead links linger after a restart.
 const MAX_LINKS: usize = 32;
+/// A circuit lifts the guard's limits from all of an unpaired peer's connections.
+const MAX_UNPAIRED_LINKS: usize = 4;
 
 /// Takes an inbound stream at once, so that none waits in a queue or is dropped from one.
 pub type Serve = Arc<dyn Fn(Arc<Remote>, Channel) + Send + Sync>;
@@ -47,7 +49,8 @@ impl Links {
         dialled: bool,
     ) -> Result<Handler, ConnectionDenied> {
         let remote = self.remotes.get(peer);
-        if self.stopping || remote.presence().links.len() >= MAX_LINKS {
+        let most = if remote.is_partner() { MAX_LINKS } else { MAX_UNPAIRED_LINKS };
+        if self.stopping || remote.presence().links.len() >= most {
             return Err(ConnectionDenied::new("the node takes no more connections with it"));
         }
         let has = |protocol| address.iter().any(|part| part == protocol);
@@ -60,7 +63,9 @@ impl Links {
         let shown = relay.map(|relay| address::through(relay, &socket)).unwrap_or(socket);
         let (link, orders) = Link::new(id, route, shown, dialled);
         remote.update(|now| now.links.push(link.clone()));
-        let _circuit = relay.map(|relay| self.remotes.get(relay).circuits.mark());
+        // Not for an inbound circuit, with which a revoked relay could keep itself connected.
+        let _circuit =
+            relay.filter(|_| dialled).map(|relay| self.remotes.get(relay).circuits.mark());
         Ok(Handler { remote, link, orders, serve: self.serve.clone(), _circuit })
     }
 }

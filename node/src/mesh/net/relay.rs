@@ -4,7 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     io,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use libp2p::{Multiaddr, PeerId, relay};
@@ -15,12 +15,21 @@ use crate::{
     mesh::{remote::Remotes, tally::Mark},
 };
 
+/// A destination hangs up on a stranger sooner than this, so an older circuit is its partner's.
+const PROVEN: Duration = Duration::from_secs(30);
+
+struct Circuit {
+    source: PeerId,
+    since: Instant,
+    _mark: Mark,
+}
+
 pub struct Ledger {
     config: RelayConfig,
     remotes: Arc<Remotes>,
     holders: Arc<Mutex<HashSet<PeerId>>>,
-    /// By the node that holds the reservation: the source of each circuit to it.
-    circuits: HashMap<PeerId, Vec<(PeerId, Mark)>>,
+    /// By the node that holds the reservation.
+    circuits: HashMap<PeerId, Vec<Circuit>>,
     last_disconnected: Option<PeerId>,
 }
 
@@ -57,16 +66,20 @@ impl Ledger {
         relay
     }
 
-    /// Returns a peer to disconnect, if its circuit takes the destination over its limit.
+    /// Returns a peer to disconnect, if a new circuit takes its destination over the limit.
     pub fn record(&mut self, event: relay::Event) -> Option<PeerId> {
         match event {
             relay::Event::CircuitReqAccepted { src_peer_id: source, dst_peer_id } => {
                 let remote = self.remotes.get(source);
                 let circuits = self.circuits.entry(dst_peer_id).or_default();
-                circuits.push((source, remote.circuits.mark()));
-                // A partner is held to the same limit as a source, and has other sessions to lose.
-                let over = circuits.len() > self.config.max_circuits_per_peer;
-                return (over && !remote.is_partner()).then_some(source);
+                circuits.push(Circuit {
+                    source,
+                    since: Instant::now(),
+                    _mark: remote.circuits.mark(),
+                });
+                if circuits.len() > self.config.max_circuits_per_peer {
+                    return self.turn_out(dst_peer_id);
+                }
             }
             relay::Event::CircuitClosed { src_peer_id: source, dst_peer_id, error } => {
                 // When the destination's connection closes, libp2p reports its circuits at once
@@ -76,7 +89,7 @@ impl Ledger {
                 };
                 if !(error.is_some_and(early) && self.last_disconnected == Some(dst_peer_id))
                     && let Some(circuits) = self.circuits.get_mut(&dst_peer_id)
-                    && let Some(closed) = circuits.iter().position(|(from, _)| *from == source)
+                    && let Some(closed) = circuits.iter().position(|c| c.source == source)
                 {
                     circuits.swap_remove(closed);
                 }
@@ -89,12 +102,30 @@ impl Ledger {
         None
     }
 
+    /// Chooses the source with the most circuits to `destination`, and of equals the newest. It
+    /// loses all of its circuits, so it is never anyone's partner: those have a limit as sources.
+    fn turn_out(&mut self, destination: PeerId) -> Option<PeerId> {
+        let proven = self.circuits.values().flatten().filter(|c| c.since.elapsed() >= PROVEN);
+        let proven: HashSet<_> = proven.map(|circuit| circuit.source).collect();
+        let circuits = self.circuits.get_mut(&destination)?;
+        let mut unproven = HashMap::new();
+        for Circuit { source, since, .. } in circuits.iter() {
+            if !proven.contains(source) && !self.remotes.get(*source).is_partner() {
+                let (count, newest) = unproven.entry(*source).or_insert((0, *since));
+                (*count, *newest) = (*count + 1, (*since).max(*newest));
+            }
+        }
+        let (source, _) = unproven.into_iter().max_by_key(|(_, weight)| *weight)?;
+        circuits.retain(|circuit| circuit.source != source);
+        Some(source)
+    }
+
     pub fn disconnected(&mut self, peer: PeerId, entirely: bool) {
         self.last_disconnected = Some(peer);
         if entirely {
             self.holders.lock().remove(&peer);
             self.circuits.retain(|_, circuits| {
-                circuits.retain(|(source, _)| *source != peer);
+                circuits.retain(|circuit| circuit.source != peer);
                 !circuits.is_empty()
             });
         }
