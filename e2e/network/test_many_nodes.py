@@ -110,7 +110,7 @@ def test_draining_a_replica_fails_no_call_in_flight(pool, clients, tmp_path):
     with Load(clients, guest) as load:
         load.serves_more(15)
         stopped = clients.submit(replicas["two"].node.stop)
-        wait_for("the drain", lambda: replicas["two"].node.json("status")["draining"])
+        wait_for("the drain", lambda: "draining" in replicas["two"].node.try_cli("status").stdout)
         load.serves_more(10)
         (tmp_path / "gate").touch()
         assert all(call.result() == name for name, call in calls.items())

@@ -122,7 +122,7 @@ async fn a_watch_follows_services_and_does_not_hold_up_a_drain() {
     node.cli(&["remove", "fx"]).await;
     shows(&[]).await;
     node.stop().await;
-    assert_eq!(watch.message().await.unwrap(), None);
+    assert_eq!(watch.message().await.unwrap_err().code(), Code::Unavailable);
     assert!(!node.home().join("admin.sock").exists());
 }
 

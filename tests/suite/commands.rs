@@ -31,6 +31,8 @@ async fn call_speaks_either_era_and_fails_when_the_tool_does() {
         assert_eq!(failed.status.code(), Some(1));
         assert_eq!(rpc::parse(&failed.stdout)["isError"], true);
     }
+    let exact = "{\n\"n\": 98765432109876543210987, \"x\": 1.10}\n";
+    assert_contains!(node.cli(&["call", "old", "line", exact, "--text"]).await, exact.trim()[2..]);
     let crash = r#"{"status": 7, "stderr": "out of luck"}"#;
     let error = node.cli_error(&["call", "old", "exit", crash]).await;
     assert_contains!(error, "status 7");

@@ -39,7 +39,7 @@ async fn claude_code_has_defaults_and_lists_for_each_project() {
         "numStartups": 3,
         "mcpServers": {"db": {
             "type": "stdio", "command": "${PROGRAM:-FIXTURE}", "args": ["--tool", "${SECRET}"],
-            "env": {"KEY": "${SECRET}", "MODE": "${UNSET:-fast}"}
+            "env": {"KEY": "${SECRET}", "MODE": "${UNSET:-fast}", "SECRET": "its own"}
         }},
         "projects": {"PROJECT": {
             "mcpServers": {"db": {"command": "FIXTURE"}, "off": {"command": "FIXTURE"}},
@@ -51,6 +51,7 @@ async fn claude_code_has_defaults_and_lists_for_each_project() {
     let file = save(&node, ".claude.json", &text.replace("PROJECT", &project));
     let (reports, succeeded) = import(&node, &[&file]).await;
     assert_eq!(outcomes(&reports), ["db added", "db-2 added", "off skipped"]);
+    assert_contains!(reports[0]["notes"], "this shell's");
     assert!(succeeded, "a disabled entry is no failure");
     let env = environment(&node, "db").await;
     assert_eq!((&env["KEY"], &env["MODE"]), (&json!("hunter2"), &json!("fast")));
@@ -167,6 +168,9 @@ async fn every_entry_is_accounted_for_and_a_bad_one_stops_no_other() {
         (r#""args": {"command": "FIXTURE", "args": "-v"}"#, "`args`"),
         (r#""unset": {"command": "FIXTURE", "env": {"A": "${UNSET}"}}"#, "`UNSET` is not set"),
         (r#""missing": {"command": "no-such-program"}"#, "not found"),
+        (r#""switch": {"command": "FIXTURE", "disabled": 1}"#, "not true or false"),
+        (r#""here": {"command": "FIXTURE", "args": ["--tool", "."]}"#, "no project"),
+        (r#""open": {"command": "FIXTURE", "cwd": "${workspaceFolder}"}"#, "no project"),
         (r#""exits": {"command": "false"}"#, "status 1"),
         (r#""boxed": {"command": "FIXTURE", "sandboxEnabled": true}"#, "sandbox"),
     ];

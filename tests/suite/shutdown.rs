@@ -95,7 +95,8 @@ async fn a_draining_front_closes_streams_and_refuses_new_work(route: Route) {
     assert_contains!(site.open().await.unwrap_err().assert_status(503).error(), "stopping");
     rpc::error(&session.try_call("echo", json!({"text": "too late"})).await);
     site.front().http.get("/healthz").reply().await.assert_status(200);
-    assert_eq!(site.front().json(&["status"]).await["draining"], true);
+    let status = site.front().try_cli(&["status", "--json"]).await;
+    assert!(!status.status.success() && rpc::parse(&status.stdout)["draining"] == true);
 
     gate.open();
     assert_eq!(rpc::text(&call.await.unwrap()), "done");

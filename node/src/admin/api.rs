@@ -100,21 +100,29 @@ impl Api {
 
     fn require_serving(&self) -> Result<()> {
         match self.router.registry.is_draining() {
-            true => Err(Status::unavailable("the node is stopping")),
+            true => Err(stopping()),
             false => Ok(()),
         }
     }
 
-    fn stream<T: 'static>(
+    fn stream<T: Send + 'static>(
         &self,
         items: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Reply<BoxStream<T>> {
-        reply(Box::pin(items.take_until(self.closing.clone().cancelled_owned())))
+        let closing = self.closing.clone();
+        let items = items.take_until(closing.clone().cancelled_owned());
+        // A stream that was cut short must not look complete.
+        let cut = stream::once(async move { closing.is_cancelled().then(|| Err(stopping())) });
+        reply(Box::pin(items.chain(cut.filter_map(std::future::ready))))
     }
 }
 
 fn reply<T>(message: T) -> Reply<T> {
     Ok(Response::new(message))
+}
+
+fn stopping() -> Status {
+    Status::unavailable("the node is stopping")
 }
 
 fn no_service(name: &Name) -> Status {

@@ -1,11 +1,11 @@
 //! `call`: one tool call, in a session of its own.
 
-use std::io;
+use std::{collections::HashMap, io};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use serde_json::{Map, Value};
+use serde::de::IgnoredAny;
 use tokio_util::io::StreamReader;
 
 use super::{
@@ -15,9 +15,9 @@ use super::{
 };
 use crate::{
     endpoint,
-    message::{LineError, Lines, Packet, json::Raw, mcp},
+    message::{LineError, Lines, Packet, json::Raw},
     name::Target,
-    session::{self, Backend, End, EndReason, queue},
+    session::{self, Backend, End, EndReason, Era, queue},
     text,
 };
 
@@ -45,16 +45,15 @@ impl Call {
             "-" => io::read_to_string(io::stdin()).context("the arguments cannot be read")?,
             _ => self.arguments,
         };
-        let arguments: Map<String, Value> = serde_json::from_str(&arguments)
+        // Only checked, so that each value is sent as it was written.
+        serde_json::from_str::<HashMap<String, IgnoredAny>>(&arguments)
             .context(r#"the arguments must be a JSON object, such as '{"text": "hello"}'"#)?;
 
         let (session, Backend { mut input, output, control, lease }) = session::pipe();
         let lines = stream::poll_fn(move |cx| input.poll_recv(cx))
             .map(|message| [message.bytes(), &b"\n"[..]].concat().into());
         let remote = Remote::open(node, Some(self.target), None, lines).await?;
-        let has_sessions = |revision: &String| revision.as_str() < mcp::SESSIONLESS_REVISION;
-        let sessionless =
-            !remote.revisions.is_empty() && !remote.revisions.iter().any(has_sessions);
+        let era = Era::for_revisions(&remote.revisions);
         tokio::spawn(async move {
             tokio::select! {
                 end = collect(remote, &output) => drop(control.end(end)),
@@ -63,7 +62,7 @@ impl Call {
             drop(lease);
         });
 
-        let result = endpoint::call(session, sessionless, &self.tool, arguments).await?;
+        let result = endpoint::call(session, era, &self.tool, arguments.into()).await?;
         match self.text {
             true => print_text(&result),
             false => output::json_text(&String::from_utf8_lossy(&result)),

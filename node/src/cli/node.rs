@@ -62,8 +62,15 @@ impl Run {
 pub async fn status(node: &mut Client, home: &Path, format: Format) -> Result<()> {
     let status = client::status(node).await?;
     let page = node.create_page_link(v1::CreatePageLinkRequest {}).await?.into_inner().url;
+    let draining = status.draining;
+    print_status(status, &page, home, format);
+    ensure!(!draining, "the node is stopping");
+    Ok(())
+}
+
+fn print_status(status: v1::GetStatusResponse, page: &str, home: &Path, format: Format) {
     if format.json {
-        output::json(&json!({
+        return output::json(&json!({
             "version": status.version,
             "pid": status.pid,
             "uptime_seconds": output::duration(status.uptime).map(|uptime| uptime.as_secs()),
@@ -83,7 +90,6 @@ pub async fn status(node: &mut Client, home: &Path, format: Format) -> Result<()
             "partners_online": status.partners_online,
             "sessions": status.sessions,
         }));
-        return Ok(());
     }
     let state = if status.draining { "draining" } else { "serving" };
     let uptime = output::span(status.uptime);
@@ -100,7 +106,6 @@ pub async fn status(node: &mut Client, home: &Path, format: Format) -> Result<()
     field("partners", format!("{} ({} online)", status.partners, status.partners_online));
     field("sessions", status.sessions);
     field("status page", page);
-    Ok(())
 }
 
 #[derive(clap::Args)]

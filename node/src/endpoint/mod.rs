@@ -10,7 +10,6 @@ mod server_wire;
 use bytes::Bytes;
 use rmcp::model::Implementation;
 use serde::Serialize;
-use serde_json::{Map, Value};
 
 pub use self::{
     client::{CallError, Client, Progress},
@@ -27,12 +26,10 @@ use crate::{
 /// Calls one tool on a fresh session, and returns the result as the server wrote it.
 pub async fn call(
     session: Session,
-    sessionless: bool,
+    era: Era,
     tool: &str,
-    arguments: Map<String, Value>,
+    arguments: Bytes,
 ) -> Result<Bytes, CallError> {
-    let era = if sessionless { Era::Sessionless } else { Era::Any };
-    let arguments = Value::from(arguments).to_string().into();
     Client::connect_in_time(session, era).await?.call(tool, arguments, None, None).await
 }
 

@@ -9,7 +9,7 @@ use crate::{
     config::{Origin, ServiceSpec},
     message::{json::Raw, mcp},
     name::{Name, Target},
-    session::{End, SessionId},
+    session::{End, Era, SessionId},
 };
 
 #[derive(Clone, Debug)]
@@ -50,8 +50,7 @@ impl Offer {
 
     /// Whether the server is known to have no revision with sessions.
     pub fn is_newer(&self) -> bool {
-        let newer = |revision: &String| revision.as_str() >= mcp::SESSIONLESS_REVISION;
-        !self.revisions.is_empty() && self.revisions.iter().all(newer)
+        Era::for_revisions(&self.revisions) == Era::Sessionless
     }
 
     pub fn tool(&self, name: &str) -> Option<&Tool> {

@@ -12,7 +12,7 @@ pub use self::{
     control::{Control, Hold, SessionId},
     outcome::{End, EndReason, Refusal, RefusalKind},
 };
-use crate::message::Message;
+use crate::message::{Message, mcp};
 
 /// The front's end of the pipe.
 pub struct Session {
@@ -41,6 +41,18 @@ pub enum Era {
     Any,
     /// With a request of the revision that has no sessions.
     Sessionless,
+}
+
+impl Era {
+    /// How to begin with a server that has these revisions: with `initialize`, unless it cannot.
+    pub fn for_revisions(revisions: &[String]) -> Self {
+        let newer = |revision: &String| revision.as_str() >= mcp::SESSIONLESS_REVISION;
+        if !revisions.is_empty() && revisions.iter().all(newer) {
+            Self::Sessionless
+        } else {
+            Self::Any
+        }
+    }
 }
 
 pub fn pipe() -> (Session, Backend) {

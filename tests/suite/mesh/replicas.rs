@@ -78,7 +78,7 @@ async fn a_draining_replica_finishes_its_calls_and_gets_no_more() {
     replicas.sort_by_key(|replica| !runs(replica, &session));
 
     replicas[0].signal(Signal::TERM);
-    let draining = async || replicas[0].json(&["status"]).await["draining"] == true;
+    let draining = async || replicas[0].try_cli(&["status"]).await.stdout.contains("draining");
     eventually("the drain to begin", draining).await;
     for _ in 0..3 {
         assert!(runs(&replicas[1], &guest.session("pool/fx").await));

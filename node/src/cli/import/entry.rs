@@ -12,8 +12,8 @@ use serde_json::{Map, Value};
 use slotmesh_proto::v1;
 
 use super::{
-    file::{Entry, Place},
-    variables::unset,
+    file::Entry,
+    variables::{no_project, unset},
 };
 use crate::{
     cli::paths::{absolute, names_file_in},
@@ -26,7 +26,11 @@ const TOOL_FILTERS: [&str; 4] = ["enabled_tools", "disabled_tools", "toolFilter"
 pub fn translate(entry: &Entry, notes: &mut Vec<String>) -> Result<v1::ServiceSpec> {
     let keys = entry.settings.as_object().context("it is not an object")?.clone();
     let mut reader = Reader { entry, keys, notes };
-    reader.keys.retain(|key, value| !value.is_null() && key != "enabled" && key != "disabled");
+    reader.keys.retain(|_, value| !value.is_null());
+    for key in ["enabled", "disabled"] {
+        let is_flag = |flag: Value| flag.is_boolean() || flag == "true" || flag == "false";
+        ensure!(reader.take(key).is_none_or(is_flag), "`{key}` is not true or false");
+    }
     ensure!(
         reader.take("sandboxEnabled").is_none_or(|enabled| enabled == false),
         "it would lose VS Code's sandbox: register it with `slotmesh add --sandbox`"
@@ -81,14 +85,19 @@ impl Reader<'_> {
         env.extend(self.table("env")?);
         let expand = |word: &String| self.expand(word, |name| env.contains_key(name));
         let mut command = written.iter().map(expand).collect::<Result<Vec<_>>>()?;
+        for (name, value) in &env {
+            let uses = |words: &[String]| words.concat().contains(&format!("${{{name}}}"));
+            let replaced = uses(&written) && !uses(&command);
+            if replaced && env::var(name).is_ok_and(|shell| shell != *value) {
+                self.notes.push(format!("`${{{name}}}` in `args` is this shell's, not `env`'s"));
+            }
+        }
         // A listing shows the variables, since their values may be secrets.
         let summary = (command != written).then(|| written.join(" "));
 
         let folder = self.entry.place.folder();
-        let runs_there = !matches!(self.entry.place, Place::User(_))
-            || command[1..].iter().any(|word| names_file_in(folder, word));
-        let cwd = match self.path("cwd")? {
-            None => self.path("workingDirectory")?.or(runs_there.then(|| folder.into())),
+        let cwd = match self.path("cwd")?.or(self.path("workingDirectory")?) {
+            None => self.default_cwd(&command[1..])?,
             cwd => cwd,
         };
         if command[0].contains('/') {
@@ -96,6 +105,20 @@ impl Reader<'_> {
         }
         let cwd = cwd.map(absolute).transpose()?;
         Ok(v1::ServiceSpec { command, env, cwd, summary, ..Default::default() })
+    }
+
+    fn default_cwd(&mut self, arguments: &[String]) -> Result<Option<PathBuf>> {
+        let folder = self.entry.place.folder();
+        if self.entry.place.project().is_none() {
+            let paths: Vec<_> = arguments.iter().filter(|w| names_file_in(folder, w)).collect();
+            if let Some(here) = paths.iter().find(|path| path.trim_end_matches('/').ends_with('.'))
+            {
+                bail!(no_project(here));
+            }
+            let Some(path) = paths.first() else { return Ok(None) };
+            self.notes.push(format!("it runs in {}, for the sake of `{path}`", folder.display()));
+        }
+        Ok(Some(folder.into()))
     }
 
     /// The program and its arguments, before variables are expanded. Never empty.
@@ -212,7 +235,7 @@ impl Reader<'_> {
 
     fn expand(&self, text: &str, passed: impl Fn(&str) -> bool) -> Result<String> {
         match &self.entry.variables {
-            Some(variables) => variables.expand(text, self.entry.place.folder(), passed),
+            Some(variables) => variables.expand(text, self.entry.place.project(), passed),
             None => Ok(text.into()),
         }
     }

@@ -63,6 +63,10 @@ impl Place {
         })
     }
 
+    pub fn project(&self) -> Option<&Path> {
+        (!matches!(self, Self::User(_))).then(|| self.folder())
+    }
+
     pub fn folder(&self) -> &Path {
         let (Self::User(folder) | Self::Project(folder) | Self::Listed(folder)) = self;
         folder

@@ -31,7 +31,7 @@ impl Variables {
     pub fn expand(
         &self,
         mut text: &str,
-        workspace: &Path,
+        workspace: Option<&Path>,
         passed: impl Fn(&str) -> bool,
     ) -> Result<String> {
         let mut expanded = String::new();
@@ -55,17 +55,18 @@ impl Variables {
     fn look_up(
         &self,
         reference: &str,
-        workspace: &Path,
+        workspace: Option<&Path>,
         passed: impl Fn(&str) -> bool,
     ) -> Result<Option<String>> {
         let variable = |name| env::var(name).ok().or_else(|| self.fallbacks.get(name).cloned());
+        let workspace = workspace.with_context(|| no_project(&format!("${{{reference}}}")));
         let lossy = |path: &Path| path.to_string_lossy().into_owned();
         Ok(Some(match (reference, reference.split_once(':')) {
             ("workspaceFolder" | "workspaceRoot" | "cwd" | "CLAUDE_PROJECT_DIR", _) => {
-                lossy(workspace)
+                lossy(workspace?)
             }
             ("workspaceFolderBasename", _) => {
-                lossy(workspace.file_name().unwrap_or_default().as_ref())
+                lossy(workspace?.file_name().unwrap_or_default().as_ref())
             }
             ("userHome", _) => lossy(&env::home_dir().context("this user has no home folder")?),
             ("pathSeparator" | "/", _) => "/".into(),
@@ -87,6 +88,11 @@ impl Variables {
             _ => return Ok(None),
         }))
     }
+}
+
+/// The client would use whichever project is open. Any guess could hand a server the whole home.
+pub fn no_project(path: &str) -> String {
+    format!("the file belongs to no project, so `{path}` has no meaning: write the full path")
 }
 
 pub fn unset(name: &str) -> String {
