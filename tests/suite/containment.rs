@@ -71,6 +71,8 @@ async fn a_sandboxed_server_can_neither_read_the_home_nor_use_the_admin_socket()
     needs!(landlock_has(ABI::V3), "Landlock as of Linux 6.2");
     let (node, session) = node_with(r#"sandbox = { read = ["/proc"], tcp = true }"#).await;
     assert_node_is_out_of_reach(&node, &session, &fixture()).await;
+    let (free, node_pid) = (node.session("free").await, node.pid().to_string());
+    assert_stopped(&session, &free, &["prlimit", "--pid", &node_pid, "--core=0"]).await;
     assert_contains!(
         fs::read_to_string(format!("/proc/{}/status", session.pid())).unwrap(),
         "CapEff:\t0000000000000000"

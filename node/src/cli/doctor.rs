@@ -21,6 +21,8 @@ use crate::{
 
 /// A node answers for its status from memory, so one that takes this long is stuck.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Well beyond the time that the node gives its probes.
+const CHECKS_PATIENCE: Duration = Duration::from_secs(90);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -64,7 +66,13 @@ async fn gather(home: &Path, file: Option<&Path>) -> Vec<Finding> {
     let mut findings = match reached.await.unwrap_or(Err(anyhow!("the node does not answer"))) {
         Ok((status, mut node)) => {
             let mut findings = vec![up(&status), version(&status)];
-            match ask(&mut node, file).await {
+            let Ok(answer) = timeout(CHECKS_PATIENCE, ask(&mut node, file)).await else {
+                // The checks that need no node read the same paths, and would hang too.
+                let fix = "look for a dead mount under its config, home or commands";
+                findings.push(check.fail("the node's checks do not finish", fix));
+                return findings;
+            };
+            match answer {
                 Ok(found) => return [findings, found].concat(),
                 Err(error) => {
                     findings.push(check.fail(client::explain(&error), "restart the node"))

@@ -199,6 +199,20 @@ impl Shared {
         (!lines.is_empty()).then(|| lines.join("\n").into())
     }
 
+    fn kill_supervisor(&self) {
+        if let Some(supervisor) = self.supervisor.get().and_then(|&pid| Process::find(pid))
+            && supervisor.parent == std::process::id()
+        {
+            supervisor.signal(Signal::KILL);
+        }
+    }
+
+    /// Ends what has lost its supervisor, and returns how many processes that was.
+    async fn end_orphans(&self, processes: &Arc<Processes>) -> usize {
+        let (node, serial) = (processes.clone(), self.serial);
+        blocking(move || mark::end_all(|| node.scans.tree(node.marks, serial))).await
+    }
+
     /// The first cause stands.
     fn ended(&self, reason: EndReason, message: String) {
         let _ = self.end.set(End { stderr: self.stderr_tail(), ..reason.because(message) });
@@ -219,15 +233,23 @@ pub(super) async fn run(
 ) {
     let _done = tree.done.clone().drop_guard();
     let starting = Box::pin(timeout(START_DEADLINE, start(&processes, &tree, spec)));
-    let (supervisor, pipes) =
-        match starting.await.unwrap_or_else(|e| Err(io::Error::from(e).into())) {
-            Ok(started) => started,
-            Err(error) => {
-                processes.state.lock().trees.remove(&tree.serial);
-                let _ = started.send(Err(error));
-                return;
-            }
-        };
+    let outcome = match starting.await {
+        Ok(outcome) => outcome,
+        Err(elapsed) => {
+            // It may be stuck on a dead mount, and would start its server when that came back.
+            tree.kill_supervisor();
+            tree.end_orphans(&processes).await;
+            Err(io::Error::from(elapsed).into())
+        }
+    };
+    let (supervisor, pipes) = match outcome {
+        Ok(started) => started,
+        Err(error) => {
+            processes.state.lock().trees.remove(&tree.serial);
+            let _ = started.send(Err(error));
+            return;
+        }
+    };
     let (service, pid) = (&tree.service, tree.pid());
     tracing::info!(%service, session = tree.session().map(|id| id.0), pid, "process spawned");
     processes.telemetry.spawned(service);
@@ -332,9 +354,7 @@ impl Supervisor {
                 }
                 event = self.next() => event,
                 () = &mut overdue => {
-                    let found = tree.supervisor.get().and_then(|&pid| Process::find(pid));
-                    let ours = found.filter(|process| process.parent == std::process::id());
-                    ours.inspect(|supervisor| supervisor.signal(Signal::KILL));
+                    tree.kill_supervisor();
                     None
                 }
             };
@@ -359,9 +379,7 @@ impl Supervisor {
         }
         if !ended {
             tree.ended(EndReason::Failed, "the server's supervisor was killed".into());
-            let (node, serial) = (processes.clone(), tree.serial);
-            let left =
-                blocking(move || mark::end_all(|| node.scans.tree(node.marks, serial))).await;
+            let left = tree.end_orphans(processes).await;
             let (service, pid) = (&tree.service, tree.pid());
             tracing::warn!(%service, pid, processes = left, "ended a tree that lost its supervisor");
         }

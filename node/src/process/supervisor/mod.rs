@@ -25,7 +25,7 @@ use std::{
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
-    process::{self, Signal, WaitOptions},
+    process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions},
 };
 
 pub use self::launch::check_containment;
@@ -80,6 +80,7 @@ fn supervise(fresh: &Fresh) -> io::Result<()> {
         signals,
         stderr: Stderr::new(stderr, plan.mask),
         server: Some(pid),
+        group: Pid::from_raw(pid.cast_signed()),
         phase: Phase::Running,
         due: plan.max_memory.map(|_| Instant::now() + MEMORY_PERIOD),
         kill_pause: *KILL_PAUSE.start(),
@@ -116,6 +117,8 @@ struct Supervisor {
     stderr: Stderr,
     /// The server's pid, until it exits.
     server: Option<u32>,
+    /// The process group that the server started in.
+    group: Option<Pid>,
     phase: Phase,
     /// When the phase has its next step.
     due: Option<Instant>,
@@ -232,10 +235,22 @@ impl Supervisor {
             Phase::Closing => self.advance(Phase::Terminating),
             Phase::Terminating => self.advance(Phase::Killing),
             Phase::Killing => {
+                self.kill_group();
                 tree().iter().for_each(|process| process.signal(Signal::KILL));
                 self.due = Some(Instant::now() + self.kill_pause);
                 self.kill_pause = (self.kill_pause * 5 / 4).min(*KILL_PAUSE.end());
             }
+        }
+    }
+
+    /// Unlike a signal to each pid, this cannot be outrun by forking.
+    fn kill_group(&self) {
+        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        // While a child of ours is in the group, its number cannot have gone to a stranger.
+        if let Some(group) = self.group
+            && process::waitid(WaitId::Pgid(Some(group)), peek).is_ok()
+        {
+            let _ = process::kill_process_group(group, Signal::KILL);
         }
     }
 

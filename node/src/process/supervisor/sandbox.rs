@@ -1,7 +1,8 @@
-//! The `sandbox` setting: Landlock for paths and signals, and seccomp for the sockets it misses.
+//! The `sandbox` setting: Landlock for paths and signals, and seccomp for what it misses.
 
 use std::{
     env, io,
+    os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
@@ -9,6 +10,7 @@ use landlock::{
     ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, path_beneath_rules,
 };
+use rustix::fs::{Mode, OFlags};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule,
@@ -47,7 +49,7 @@ const SYSTEM_WRITE: &[&str] = &["/dev/null"];
 /// A sandbox that is ready to be entered.
 pub struct Confinement {
     ruleset: RulesetCreated,
-    sockets: Option<BpfProgram>,
+    filter: BpfProgram,
 }
 
 impl Confinement {
@@ -57,29 +59,17 @@ impl Confinement {
                         has it turned off: enable it, or remove `sandbox` and use `user`"
                 .into());
         }
-        let paths = |system: &[&str], given: &[PathBuf]| -> Vec<PathBuf> {
-            system.iter().map(PathBuf::from).chain(given.iter().cloned()).collect()
-        };
-        let (mut read, write) =
-            (paths(SYSTEM_READ, &sandbox.read), paths(SYSTEM_WRITE, &sandbox.write));
-        // Landlock only allows: it cannot take the home back out of a path that holds it.
         let home = home.canonicalize().unwrap_or_else(|_| home.into());
-        let overlaps = |path: PathBuf| home.starts_with(&path) || path.starts_with(&home);
-        if let Some(path) = read.iter().chain(&write).find(|p| p.canonicalize().is_ok_and(overlaps))
-        {
-            return Err(format!(
-                "the sandbox path `{}` would open the node's home, `{}`: allow narrower paths, or \
-                 move the home",
-                path.display(),
-                home.display()
-            ));
-        }
-        read.push(executable.into());
+        let mut read = open_all(SYSTEM_READ, &sandbox.read, &home)?;
+        let write = open_all(SYSTEM_WRITE, &sandbox.write, &home)?;
+        // A server that may write there could have just swapped it for a link to a folder.
+        let is_file = |file: &OwnedFd| pinned(file).is_file();
+        read.extend(open(executable, &home)?.filter(is_file));
         let failed =
             |error: &dyn std::error::Error| format!("the sandbox cannot be built: {error}");
         Ok(Self {
             ruleset: ruleset(&read, &write).map_err(|error| failed(&error))?,
-            sockets: socket_filter(sandbox.tcp, landlock_has(NEWEST)).map_err(|e| failed(&e))?,
+            filter: filter(sandbox.tcp, landlock_has(NEWEST)).map_err(|error| failed(&error))?,
         })
     }
 
@@ -89,9 +79,34 @@ impl Confinement {
         if status.ruleset == RulesetStatus::NotEnforced {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        self.sockets
-            .map_or(Ok(()), |filter| seccompiler::apply_filter(&filter).map_err(io::Error::other))
+        seccompiler::apply_filter(&self.filter).map_err(io::Error::other)
     }
+}
+
+fn open_all(system: &[&str], given: &[PathBuf], home: &Path) -> Result<Vec<OwnedFd>, String> {
+    let paths = system.iter().map(Path::new).chain(given.iter().map(PathBuf::as_path));
+    paths.filter_map(|path| open(path, home).transpose()).collect()
+}
+
+/// Opens a path once, so that what is checked is what is allowed. `None` if it is not there.
+fn open(path: &Path, home: &Path) -> Result<Option<OwnedFd>, String> {
+    let opened = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let Ok(file) = opened else { return Ok(None) };
+    // Landlock only allows: it cannot take the home back out of a path that holds it.
+    if pinned(&file).read_link().is_ok_and(|at| !home.starts_with(&at) && !at.starts_with(home)) {
+        return Ok(Some(file));
+    }
+    Err(format!(
+        "the sandbox path `{}` would open the node's home, `{}`: allow narrower paths, or move the \
+         home",
+        path.display(),
+        home.display()
+    ))
+}
+
+/// A path that leads to this very file.
+fn pinned(file: &OwnedFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 fn landlock_has(abi: ABI) -> bool {
@@ -99,19 +114,20 @@ fn landlock_has(abi: ABI) -> bool {
     strict.handle_access(AccessFs::from_all(abi)).is_ok()
 }
 
-/// A path that does not exist is left out, and so is a right that the kernel does not know.
-fn ruleset(read: &[PathBuf], write: &[PathBuf]) -> Result<RulesetCreated, RulesetError> {
+/// A right that the kernel does not know is left out.
+fn ruleset(read: &[OwnedFd], write: &[OwnedFd]) -> Result<RulesetCreated, RulesetError> {
     Ruleset::default()
         .handle_access(AccessFs::from_all(NEWEST))?
         .scope(Scope::from_all(NEWEST))?
         .create()?
-        .add_rules(path_beneath_rules(read, AccessFs::from_read(NEWEST)))?
-        .add_rules(path_beneath_rules(write, AccessFs::from_all(NEWEST)))
+        .add_rules(path_beneath_rules(read.iter().map(pinned), AccessFs::from_read(NEWEST)))?
+        .add_rules(path_beneath_rules(write.iter().map(pinned), AccessFs::from_all(NEWEST)))
 }
 
-/// Denies the making of TCP sockets, Unix sockets or both. Landlock's own TCP rules miss MPTCP and
-/// a `listen` with no `bind`, and before Linux 7.1 it would let a server reach the admin socket.
-fn socket_filter(tcp: bool, unix: bool) -> Result<Option<BpfProgram>, BackendError> {
+/// Denies changing another process's limits, which can kill it, and the making of TCP or Unix
+/// sockets unless they are allowed. Landlock's own TCP rules miss MPTCP and a `listen` with no
+/// `bind`, and before Linux 7.1 it would let a server reach the admin socket.
+fn filter(tcp: bool, unix: bool) -> Result<BpfProgram, BackendError> {
     const SOCKET_TYPE: u64 = 0xf;
     const AF_SMC: libc::c_int = 43;
     let argument = |index, test, value: libc::c_int| {
@@ -126,22 +142,28 @@ fn socket_filter(tcp: bool, unix: bool) -> Result<Option<BpfProgram>, BackendErr
             denied.push(SeccompRule::new(vec![family(over_tcp)?, stream])?);
         }
     }
+    let other_process = SeccompRule::new(vec![argument(0, SeccompCmpOp::Ne, 0)?])?;
+    let mut calls = vec![(libc::SYS_prlimit64, vec![other_process])];
     if !unix {
         denied.push(SeccompRule::new(vec![family(libc::AF_UNIX)?])?);
+        // One of a datagram pair can still send to any path. SOCK_RAW is another name for it.
+        let datagram = [libc::SOCK_DGRAM, libc::SOCK_RAW].map(|kind| {
+            SeccompRule::new(vec![argument(1, SeccompCmpOp::MaskedEq(SOCKET_TYPE), kind)?])
+        });
+        calls.push((libc::SYS_socketpair, datagram.into_iter().collect::<Result<_, _>>()?));
     }
-    if denied.is_empty() {
-        return Ok(None);
+    if !denied.is_empty() {
+        // io_uring makes sockets without the system call.
+        calls.extend([(libc::SYS_socket, denied), (libc::SYS_io_uring_setup, Vec::new())]);
     }
-    // io_uring makes sockets without the system call, and x32 has other numbers for both.
+    // x32 has numbers of its own for the same calls.
     let numberings: &[i64] = if cfg!(target_arch = "x86_64") { &[0, 0x4000_0000] } else { &[0] };
-    let rules = numberings.iter().flat_map(|base| {
-        [(base | libc::SYS_socket, denied.clone()), (base | libc::SYS_io_uring_setup, Vec::new())]
-    });
+    let rules = numberings
+        .iter()
+        .flat_map(|base| calls.iter().map(move |(call, rules)| (base | call, rules.clone())));
     let refuse = SeccompAction::Errno(libc::EACCES.cast_unsigned());
     let architecture = env::consts::ARCH.try_into()?;
-    SeccompFilter::new(rules.collect(), SeccompAction::Allow, refuse, architecture)?
-        .try_into()
-        .map(Some)
+    SeccompFilter::new(rules.collect(), SeccompAction::Allow, refuse, architecture)?.try_into()
 }
 
 #[cfg(test)]
@@ -151,12 +173,12 @@ mod tests {
         net::{self, AddressFamily, SocketFlags, SocketType, ipproto},
     };
 
-    use super::socket_filter;
+    use super::filter;
 
     #[test]
     fn where_landlock_cannot_guard_sockets_they_cannot_be_made() {
         let confined = std::thread::spawn(|| {
-            seccompiler::apply_filter(&socket_filter(false, false).unwrap().unwrap()).unwrap();
+            seccompiler::apply_filter(&filter(false, false).unwrap()).unwrap();
             let (stream, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
             let error =
                 |family, kind, protocol| net::socket_with(family, kind, flags, protocol).err();
@@ -167,6 +189,7 @@ mod tests {
                 Some(Errno::ACCESS)
             );
             assert_eq!(error(AddressFamily::INET, SocketType::DGRAM, None), None);
+            assert!(net::socketpair(AddressFamily::UNIX, SocketType::DGRAM, flags, None).is_err());
             // Runtimes talk to their own children over these.
             net::socketpair(AddressFamily::UNIX, stream, flags, None).unwrap();
         });
