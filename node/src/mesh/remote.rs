@@ -92,6 +92,8 @@ pub struct Presence {
     pub online: bool,
     /// This node holds a relay reservation on it.
     pub reserved: bool,
+    /// How many circuits it has set up for this node.
+    pub circuits_given: u64,
     pub last_error: Option<String>,
 }
 

@@ -68,11 +68,17 @@ impl Network {
         }
         let link = direct().ok_or("its relay hung up")?;
         // A libp2p relay sets up ten circuits to a node at once, and never answers the others.
+        let given = || remote.presence().circuits_given;
+        let before = given();
         let requests = (0..CIRCUIT_REQUESTS).map(|earlier| {
             let addresses = vec![address::through(relay, &link.address)];
             let [jitter] = secret::random();
             Box::pin(async move {
                 sleep((CIRCUIT_PATIENCE + CIRCUIT_PATIENCE * jitter.into() / 256) * earlier).await;
+                if earlier > 0 && given() > before {
+                    // It is the handshake that is slow, and another would only slow it more.
+                    return std::future::pending().await;
+                }
                 self.ask(|done| Command::Dial { peer, addresses, done }).await?
             })
         });

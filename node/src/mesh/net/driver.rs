@@ -283,6 +283,10 @@ impl Driver {
                     self.swarm.behaviour_mut().punch.observed_at(&info.observed_addr);
                 }
             }
+            BehaviourEvent::RelayClient(relay::client::Event::OutboundCircuitEstablished {
+                relay_peer_id,
+                ..
+            }) => self.remotes.get(relay_peer_id).update(|now| now.circuits_given += 1),
             BehaviourEvent::Punch(event) => tracing::debug!(?event, "hole punching"),
             BehaviourEvent::Relay(event) => {
                 tracing::debug!(?event, "relaying");
