@@ -7,7 +7,6 @@ mod config;
 mod diagnosis;
 mod endpoint;
 mod home;
-mod hub;
 mod ingress;
 mod mesh;
 mod message;

@@ -29,7 +29,7 @@ use crate::{
     ingress::{self, Ingress, Listener, page::Page},
     mesh::Mesh,
     name::Name,
-    process::Processes,
+    process::{self, Processes},
     reload::{Reloader, Source},
     router::Router,
     service::Registry,
@@ -59,6 +59,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let config = options.applied_to(&file)?;
     let _logs = telemetry::init_logs(&config.log)?;
     let home = Home::lock(&options.home)?;
+    process::return_large_allocations();
     let mut runtime = match config.node.workers {
         1 => Builder::new_current_thread(),
         _ => Builder::new_multi_thread(),

@@ -36,6 +36,7 @@ pub use self::{
     logs::LogLine,
     procfs::{Usage, is_running, own_usage},
     supervisor::{check_containment, supervise_if_asked},
+    sys::return_large_allocations,
     tree::{Pipes, StartError, Tree},
 };
 use self::{logs::Log, mark::Marks, tree::Shared};

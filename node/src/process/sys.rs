@@ -1,5 +1,5 @@
 //! The calls that rustix has no safe form of. This is all of the project's `unsafe`.
-#![expect(unsafe_code, reason = "signals, fork hooks and user look-ups are only in libc")]
+#![expect(unsafe_code, reason = "signals, fork hooks, user look-ups and malloc are only in libc")]
 
 use std::{
     ffi::{CStr, CString, OsStr, OsString},
@@ -106,5 +106,16 @@ impl Account {
             let (name, home) = (text(entry.pw_name), text(entry.pw_dir));
             Some(Self { name, home, uid: entry.pw_uid, gid: entry.pw_gid, groups })
         }
+    }
+}
+
+/// Makes the memory of large messages return to the system. Left alone, glibc raises both limits to
+/// fit the largest message so far, and keeps that much. Smaller ones reuse the heap, which is quicker.
+pub fn return_large_allocations() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` takes two integers, and locks the allocator itself.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2560 << 10);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
     }
 }

@@ -1,10 +1,11 @@
 //! Takes a local caller to any target: a local service, a partner's, or the hub.
 
+mod hub;
+
 use std::{sync::Arc, time::Duration};
 
 use crate::{
     access::{Access, Caller, Permit},
-    hub,
     mesh::Mesh,
     name::Target,
     process::Processes,
