@@ -13,6 +13,8 @@ mod message;
 mod name;
 mod node;
 mod process;
+#[cfg(test)]
+mod property;
 mod reload;
 mod report;
 mod router;

@@ -9,7 +9,7 @@ use std::{
 
 use futures::{AsyncRead, AsyncWrite};
 use libp2p::{Multiaddr, PeerId, identity::Keypair, multiaddr::Protocol};
-use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+use proptest::{collection::vec, prelude::*, sample::Index};
 use prost::Message;
 use slotmesh_proto::v1::{MeshEnd, MeshFrame, MeshRefusal, MeshRequest, MeshUpdate};
 
@@ -125,11 +125,7 @@ fn tickets() -> impl Strategy<Value = Ticket> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(7447),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::property::seeded())]
 
     #[test]
     fn frames_arrive_as_they_were_sent(sent in frames(), sizes in pieces(), eager in any::<bool>()) {

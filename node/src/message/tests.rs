@@ -1,6 +1,6 @@
 //! The parsers, checked against `serde_json` and against known bad input.
 
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
@@ -42,11 +42,7 @@ fn assert_agrees(message: &Message, full: &Value) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(7447),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::property::seeded())]
 
     #[test]
     fn the_envelope_agrees_with_a_full_parser(request in any_request()) {

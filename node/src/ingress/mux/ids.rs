@@ -49,7 +49,7 @@ fn subscription(message: &Message) -> Option<Raw<'_>> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -58,11 +58,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(7447),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::property::seeded())]
 
         #[test]
         fn a_client_gets_back_the_bytes_it_wrote(
