@@ -20,6 +20,7 @@ mod report;
 mod router;
 mod sample;
 mod secret;
+mod seldom;
 mod service;
 mod session;
 mod store;

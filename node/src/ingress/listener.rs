@@ -30,6 +30,7 @@ use tracing::warn;
 use super::reply::Response;
 use crate::{
     config::{Config, TlsConfig},
+    seldom::seldom,
     tls,
 };
 
@@ -225,7 +226,7 @@ async fn converse<F>(
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        () = stop.cancelled() => connection.as_mut().graceful_shutdown(),
+        () = seldom(stop.cancelled()) => connection.as_mut().graceful_shutdown(),
     }
     // Otherwise hyper would wait for the rest of a first request that may never come.
     if has_served.load(Ordering::Relaxed) {

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     message::Message,
     name::Name,
+    seldom::seldom,
     session::{Backend, Control, End, EndReason, Session, queue},
 };
 
@@ -71,7 +72,7 @@ pub async fn serve(session: Session, channel: &mut Channel, partner: Counterpart
     tokio::select! {
         biased;
         () = both => {}
-        () = partner.lost(link.closed.cancelled(), &control) => {}
+        () = seldom(partner.lost(link.closed.cancelled(), &control)) => {}
     }
 }
 
@@ -111,8 +112,8 @@ pub async fn forward(backend: Backend, channel: &mut Channel, partner: Counterpa
     tokio::select! {
         biased;
         _ = futures::future::join(to_partner, from_partner) => {}
-        () = partner.lost(link.closed.cancelled(), &control) => {}
-        () = overdue => {}
+        () = seldom(partner.lost(link.closed.cancelled(), &control)) => {}
+        () = seldom(overdue) => {}
     }
     // Kept until the partner has closed the stream, so that a retry finds its slot free.
     drop(lease);
@@ -133,7 +134,7 @@ async fn send_input(
 async fn or_ended(control: &Control, work: impl Future<Output = End>) -> End {
     tokio::select! {
         biased;
-        end = control.ended() => end,
+        end = seldom(control.ended()) => end,
         end = work => end,
     }
 }

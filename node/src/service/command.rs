@@ -24,6 +24,7 @@ use crate::{
     message::{LineError, Lines, Packet},
     name::Name,
     process::{self, Pipes, Processes, Tree},
+    seldom::seldom,
     session::{Backend, End, EndReason, SessionId, queue},
 };
 
@@ -90,7 +91,7 @@ impl Command {
             std::future::pending::<Infallible>().await
         };
         let end = tokio::select! {
-            end = control.ended() => end,
+            end = seldom(control.ended()) => end,
             end = self.pump(&tree, pipes, input, &output) => end,
             never = adopt => match never {},
         };
@@ -169,7 +170,7 @@ impl Command {
             let cause = format!("the server wrote a line of more than {limit} (max_message_size)");
             EndReason::Limit.because(cause)
         };
-        let mut exited = std::pin::pin!(tree.exited());
+        let mut exited = std::pin::pin!(seldom(tree.exited()));
         let end = loop {
             let line = tokio::select! {
                 biased;

@@ -23,6 +23,7 @@ use crate::session::{self, EndReason, Refusal, RefusalKind, Session, SessionId};
 const BURST: Duration = Duration::from_secs(1);
 /// How long the spares that a burst earned are kept.
 const BURST_MEMORY: Duration = Duration::from_secs(60);
+const GROWTH: Duration = Duration::from_secs(1);
 const BUDGET_RETRY: Duration = Duration::from_secs(2);
 /// After this many spares in a row have died waiting, the service gets no more, but for one
 /// more try after each new session.
@@ -72,7 +73,10 @@ struct State {
     deaths: u32,
     last_demand: Option<Instant>,
     warm_since: Instant,
+    /// The spares that bursts have earned, and how many of those are kept so far.
     earned: usize,
+    extra: usize,
+    next_growth: Instant,
     last_burst: Instant,
 }
 
@@ -122,6 +126,9 @@ impl State {
         self.deaths = self.deaths.min(MAX_DEATHS - 1);
         let now = Instant::now();
         if self.last_demand.replace(now).is_some_and(|last| now < last + BURST) {
+            if self.earned == 0 {
+                self.next_growth = now + GROWTH;
+            }
             (self.earned, self.last_burst) = (self.earned + 1, now);
         }
     }
@@ -137,6 +144,8 @@ impl Pool {
             last_demand: None,
             warm_since: now,
             earned: 0,
+            extra: 0,
+            next_growth: now,
             last_burst: now,
         });
         let (command, changed) = (Arc::new(command), Notify::new());
@@ -219,14 +228,19 @@ impl Pool {
         let demand = state.last_demand.map_or(state.warm_since, |at| at.max(state.warm_since));
         let (cools, forgets) = (demand + spec.idle_timeout.get(), state.last_burst + BURST_MEMORY);
         if now >= forgets {
-            state.earned = 0;
+            (state.earned, state.extra) = (0, 0);
+        }
+        // One at a time, or they would compete with the burst's own servers as those start.
+        let growing = state.extra < state.earned.min(spec.max_warm);
+        if growing && now >= state.next_growth {
+            (state.extra, state.next_growth) = (state.extra + 1, now + GROWTH);
         }
         state.bury_dead();
         let wanted = match spec.warm {
             _ if !state.warm => 0,
             Some(always) => always,
             None if now >= cools => 0,
-            None => (1 + state.earned).min(spec.max_warm),
+            None => (1 + state.extra).min(spec.max_warm),
         };
         state.spares.drain(wanted.min(state.spares.len())..).for_each(Started::retire);
         while state.spares.len() < wanted
@@ -240,6 +254,7 @@ impl Pool {
         // Nothing announces room in the node's budget.
         let starved = state.spares.len() < wanted && self.budget.slots.is_full();
         let retry = starved.then(|| now + BUDGET_RETRY);
-        [cools, forgets].into_iter().chain(retry).filter(|&at| at > now).min()
+        let grows = growing.then_some(state.next_growth);
+        [cools, forgets].into_iter().chain(retry).chain(grows).filter(|&at| at > now).min()
     }
 }

@@ -25,6 +25,7 @@ impl Conductor {
         };
         tokio::select! {
             biased;
+            end = self.live.control.ended() => end,
             end = retired => end,
             end = self.follow_permit() => end,
             Err(end) = self.apply_new_scopes() => end,

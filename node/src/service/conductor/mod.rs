@@ -24,6 +24,7 @@ use crate::{
     access::Caller,
     config::{Period, Scope},
     message::{Id, Message},
+    seldom::seldom,
     session::{Backend, End, EndReason, Refusal, Session, queue},
     telemetry::{Outcome, Recorder},
 };
@@ -106,8 +107,7 @@ pub(super) async fn run(seat: Seat, terms: Terms, front: Backend, back: Session)
     };
     let end = tokio::select! {
         biased;
-        end = control.ended() => end,
-        end = conductor.guard() => end,
+        end = seldom(conductor.guard()) => end,
         end = relay => end,
     };
     let end = control.end(end);
