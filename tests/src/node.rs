@@ -381,8 +381,8 @@ impl Drop for TestNode {
             for line in &lines[lines.len().saturating_sub(60)..] {
                 eprintln!("{line:.400}");
             }
-        } else {
-            assert!(!log.contains("panicked at"), "the node panicked:\n{log}");
+        } else if let Some(panic) = log.find("panicked at") {
+            panic!("the node {:.2000}", &log[panic..]);
         }
     }
 }

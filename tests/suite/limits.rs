@@ -33,6 +33,26 @@ async fn the_process_budget_spans_services(route: Route) {
     assert!(site.owner.trees() <= 3);
 }
 
+/// Each slot that a session frees starts a spare, which the next session may retire at once.
+#[tokio::test]
+async fn spares_give_way_at_any_point_of_their_start() {
+    let config = format!(
+        "[node]\nmax_processes = 4\n{}{}",
+        service("fx", &[], "warm = 0"),
+        service("other", &[], "warm = 4")
+    );
+    let node = TestNode::start(&config).await;
+    let visits = async || {
+        for _ in 0..30 {
+            let session = node.session("fx").await;
+            session.assert_works().await;
+            session.close().await;
+        }
+    };
+    tokio::join!(visits(), visits(), visits());
+    node.spares_become(4).await;
+}
+
 async fn a_session_ends_at_its_lifetime(route: Route) {
     let site = route.serve(&[], "max_lifetime = '1s'").await;
     let (session, reply) = eventually("a call in flight at the end of a session", async || {

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use tokio::{
     io::AsyncWriteExt,
     net::unix::pipe,
-    sync::oneshot,
+    sync::SetOnce,
     time::{sleep, timeout},
 };
 
@@ -37,11 +37,17 @@ pub struct Claim {
     node: Slot,
     /// Set once the server has started.
     server: OnceLock<u32>,
+    /// Set at once, or when a session takes this spare.
+    session: SetOnce<SessionId>,
 }
 
 impl Claim {
     pub fn new(service: Slot, node: Slot) -> Self {
-        Self { service, node, server: OnceLock::new() }
+        Self { service, node, server: OnceLock::new(), session: SetOnce::new() }
+    }
+
+    pub fn adopt(&self, session: SessionId) {
+        let _ = self.session.set(session);
     }
 
     /// Whether the server is gone, though the news may not have reached its session.
@@ -63,15 +69,13 @@ pub struct Command {
 }
 
 impl Command {
-    /// `adoption` names the session, at once or when one takes this spare.
-    pub async fn serve(
-        self: Arc<Self>,
-        backend: Backend,
-        claim: Arc<Claim>,
-        mut adoption: oneshot::Receiver<SessionId>,
-    ) {
+    pub async fn serve(self: Arc<Self>, backend: Backend, claim: Arc<Claim>) {
         let Backend { input, output, control, lease } = backend;
-        let session = adoption.try_recv().ok();
+        // A spare can be retired before this task first runs.
+        if control.reason().is_some() {
+            return drop(claim);
+        }
+        let session = claim.session.get().copied();
         let (tree, pipes) = match self.processes.spawn(&self.name, &self.spec, session).await {
             Ok(started) => started,
             Err(error) => {
@@ -83,10 +87,8 @@ impl Command {
         };
         let _ = claim.server.set(tree.pid());
         let adopt = async {
-            if session.is_none()
-                && let Ok(id) = adoption.await
-            {
-                tree.adopt(id);
+            if session.is_none() {
+                tree.adopt(*claim.session.wait().await);
             }
             std::future::pending::<Infallible>().await
         };

@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, oneshot},
+    sync::Notify,
     time::{Instant, sleep_until},
 };
 
@@ -84,7 +84,6 @@ struct State {
 struct Started {
     session: Session,
     claim: Weak<Claim>,
-    adoption: oneshot::Sender<SessionId>,
 }
 
 impl Started {
@@ -186,16 +185,15 @@ impl Pool {
             started.mark_brief();
         }
         // If the process is gone already, the session says why.
-        let _ = started.adoption.send(id);
+        started.claim.upgrade().inspect(|claim| claim.adopt(id));
         Ok(Some(started.session))
     }
 
     fn start(&self, claim: Claim) -> Started {
         let (session, backend) = session::pipe();
-        let (adoption, adopted) = oneshot::channel();
         let claim = Arc::new(claim);
-        let started = Started { session, claim: Arc::downgrade(&claim), adoption };
-        tokio::spawn(self.command.clone().serve(backend, claim, adopted));
+        let started = Started { session, claim: Arc::downgrade(&claim) };
+        tokio::spawn(self.command.clone().serve(backend, claim));
         started
     }
 
