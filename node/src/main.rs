@@ -20,13 +20,13 @@ mod report;
 mod router;
 mod sample;
 mod secret;
-mod seldom;
 mod service;
 mod session;
 mod store;
 mod telemetry;
 mod text;
 mod tls;
+mod wait;
 
 use std::process::ExitCode;
 

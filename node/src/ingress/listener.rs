@@ -30,8 +30,8 @@ use tracing::warn;
 use super::reply::Response;
 use crate::{
     config::{Config, TlsConfig},
-    seldom::seldom,
     tls,
+    wait::seldom,
 };
 
 /// The pause after a failed accept that closing idle connections cannot cure.

@@ -1,15 +1,14 @@
 //! What a route needs to know of a request, and reading its body within the limits.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{borrow::Cow, pin::pin, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use http::{StatusCode, header, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use tokio::time::timeout;
 
 use super::reply::Rejection;
-use crate::{access::Caller, config::Size, message::Packet, name::Target};
+use crate::{access::Caller, config::Size, message::Packet, name::Target, wait::within};
 
 /// An authenticated request to a target.
 pub struct Call {
@@ -89,7 +88,7 @@ pub async fn read(
 }
 
 async fn next_chunk(body: &mut Incoming, patience: Duration) -> Result<Option<Bytes>, Rejection> {
-    match timeout(patience, body.frame()).await {
+    match within(patience, pin!(body.frame())).await {
         Ok(None) => Ok(None),
         Ok(Some(Ok(frame))) => Ok(Some(frame.into_data().unwrap_or_default())),
         Ok(Some(Err(error))) => Err(Rejection::new(

@@ -15,8 +15,8 @@ use super::{
 use crate::{
     message::Message,
     name::Name,
-    seldom::seldom,
     session::{Backend, Control, End, EndReason, Session, queue},
+    wait::seldom,
 };
 
 /// How long the other node gets to acknowledge an end.

@@ -1,12 +1,14 @@
 //! Length-prefixed protobuf messages on a byte stream.
 
-use std::{collections::VecDeque, io, time::Duration};
+use std::{collections::VecDeque, io, pin::pin, time::Duration};
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use prost::encoding::{WireType, encode_key, encode_varint};
 use slotmesh_proto::v1::MeshFrame;
 use tokio::task::coop::consume_budget;
+
+use crate::wait::within;
 
 /// The buffer of an idle stream.
 const IDLE_BUFFER: usize = 8 * 1024;
@@ -194,5 +196,5 @@ async fn in_time<T>(
     limit: Duration,
     write: impl Future<Output = io::Result<T>>,
 ) -> Result<T, WireError> {
-    Ok(tokio::time::timeout(limit, write).await.map_err(|_| WireError::Stalled)??)
+    Ok(within(limit, pin!(write)).await.map_err(|_| WireError::Stalled)??)
 }

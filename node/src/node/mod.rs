@@ -1,6 +1,7 @@
 //! Wires the parts into a node, runs it, and stops it in order.
 
 mod hints;
+mod memory;
 mod systemd;
 
 use std::{
@@ -18,7 +19,7 @@ use tokio::{
     task::JoinSet,
     time::timeout,
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::{info, warn};
 
 use crate::{
@@ -95,6 +96,8 @@ async fn serve(
     let access = Access::load(store.clone(), telemetry.clone())?;
     let registry =
         Registry::new(config.node, access.clone(), store, processes.clone(), telemetry.clone());
+    let _trimming =
+        AbortOnDropHandle::new(tokio::spawn(memory::follow(registry.sessions().count())));
     registry.start(file.clone()).await?;
     let mesh =
         Mesh::start(home.path(), config, access.clone(), registry.clone(), telemetry.clone())

@@ -24,10 +24,10 @@ use std::{
 
 use futures::Stream;
 use parking_lot::Mutex;
-use rustix::process::{self, Resource, Rlimit, WaitOptions};
+use rustix::process::{self, Pid, Resource, Rlimit, WaitId, WaitIdOptions, WaitOptions};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
-    sync::{Semaphore, oneshot},
+    sync::{Notify, Semaphore, oneshot},
 };
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
@@ -36,7 +36,7 @@ pub use self::{
     logs::LogLine,
     procfs::{Usage, is_running, own_usage},
     supervisor::{check_containment, supervise_if_asked},
-    sys::return_large_allocations,
+    sys::{return_free_memory, return_large_allocations},
     tree::{Pipes, StartError, Tree},
 };
 use self::{logs::Log, mark::Marks, tree::Shared};
@@ -66,6 +66,7 @@ pub struct Processes {
     state: Mutex<State>,
     spawns: Semaphore,
     tasks: TaskTracker,
+    reaped: Arc<Notify>,
     _reaper: AbortOnDropHandle<()>,
 }
 
@@ -112,7 +113,8 @@ impl Processes {
         }
         // The tree of a supervisor that is killed comes to the node, not to init.
         process::set_child_subreaper(Some(process::getpid()))?;
-        let reaper = tokio::spawn(reap(signal(SignalKind::child())?));
+        let reaped = Arc::<Notify>::default();
+        let reaper = tokio::spawn(reap(signal(SignalKind::child())?, reaped.clone()));
         Ok(Arc::new(Self {
             home: home.canonicalize()?,
             marks,
@@ -122,6 +124,7 @@ impl Processes {
             state: Mutex::default(),
             spawns: Semaphore::new(SPAWNS_AT_ONCE),
             tasks: TaskTracker::new(),
+            reaped,
             _reaper: AbortOnDropHandle::new(reaper),
         }))
     }
@@ -193,6 +196,19 @@ impl Processes {
         self.state.lock().trees.values().cloned().collect()
     }
 
+    /// Returns once a child of the node has left the process table.
+    async fn until_reaped(&self, child: u32) {
+        let Some(child) = Pid::from_raw(child.cast_signed()) else { return };
+        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        loop {
+            let reaped = self.reaped.notified();
+            if process::waitid(WaitId::Pid(child), peek).is_err() {
+                return;
+            }
+            reaped.await;
+        }
+    }
+
     fn record(&self, exit: Exit) {
         tracing::info!(
             service = %exit.service,
@@ -211,9 +227,10 @@ impl Processes {
 
 /// Reaps supervisors, and whatever else comes to a subreaper or to PID 1. Nothing else in the node
 /// may wait for a child.
-async fn reap(mut exits: Signal) {
+async fn reap(mut exits: Signal, reaped: Arc<Notify>) {
     loop {
         while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {}
+        reaped.notify_waiters();
         if exits.recv().await.is_none() {
             return;
         }

@@ -119,3 +119,12 @@ pub fn return_large_allocations() {
         libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
     }
 }
+
+/// Returns the free pages in the middle of the heap, which glibc keeps for good otherwise.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` takes an integer, and locks the allocator itself.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

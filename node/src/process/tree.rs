@@ -213,6 +213,14 @@ impl Shared {
         blocking(move || mark::end_all(|| node.scans.tree(node.marks, serial))).await
     }
 
+    /// A supervisor's socket closes a moment before its process is gone, and a slot covers both.
+    async fn forget(&self, processes: &Processes) {
+        if let Some(&supervisor) = self.supervisor.get() {
+            let _stuck_in_the_kernel = timeout(GRACE, processes.until_reaped(supervisor)).await;
+        }
+        processes.state.lock().trees.remove(&self.serial);
+    }
+
     /// The first cause stands.
     fn ended(&self, reason: EndReason, message: String) {
         let _ = self.end.set(End { stderr: self.stderr_tail(), ..reason.because(message) });
@@ -245,7 +253,7 @@ pub(super) async fn run(
     let (supervisor, pipes) = match outcome {
         Ok(started) => started,
         Err(error) => {
-            processes.state.lock().trees.remove(&tree.serial);
+            tree.forget(&processes).await;
             let _ = started.send(Err(error));
             return;
         }
@@ -258,7 +266,7 @@ pub(super) async fn run(
     let _ = started.send(Ok((handle, pipes)));
 
     let status = supervisor.follow(&processes, &tree).await;
-    processes.state.lock().trees.remove(&tree.serial);
+    tree.forget(&processes).await;
     // The reason is the owner's to give.
     tree.stop.cancelled().await;
     tree.log_dropped_notes(tree.notes.lock().1);

@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     io::{self, IoSlice},
+    pin::pin,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
@@ -24,8 +25,8 @@ use crate::{
     message::{LineError, Lines, Packet},
     name::Name,
     process::{self, Pipes, Processes, Tree},
-    seldom::seldom,
     session::{Backend, End, EndReason, SessionId, queue},
+    wait::{seldom, within},
 };
 
 /// How long a server may go on after its input was finished, or its output closed.
@@ -151,8 +152,8 @@ impl Command {
             let mut line = [IoSlice::new(message.bytes()), IoSlice::new(b"\n")];
             let mut rest = &mut line[..];
             while !rest.is_empty() {
-                let written = timeout(self.limits.stall_timeout.get(), stdin.write_vectored(rest));
-                let written = written.await??;
+                let stall = self.limits.stall_timeout.get();
+                let written = within(stall, pin!(stdin.write_vectored(rest))).await??;
                 IoSlice::advance_slices(&mut rest, written);
             }
         }
@@ -172,7 +173,7 @@ impl Command {
             let cause = format!("the server wrote a line of more than {limit} (max_message_size)");
             EndReason::Limit.because(cause)
         };
-        let mut exited = std::pin::pin!(seldom(tree.exited()));
+        let mut exited = pin!(seldom(tree.exited()));
         let end = loop {
             let line = tokio::select! {
                 biased;

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{Role, SessionView, Terms, calls::Calls, conductor};
@@ -17,6 +17,7 @@ use crate::{
 
 pub struct Sessions {
     live: Mutex<HashMap<Target, Vec<Arc<Live>>>>,
+    count: watch::Sender<usize>,
     draining: CancellationToken,
     tasks: TaskTracker,
     limits: NodeConfig,
@@ -83,6 +84,7 @@ impl Entry {
 
 impl Drop for Seat {
     fn drop(&mut self) {
+        self.sessions.count.send_modify(|count| *count -= 1);
         let (mut table, target) = (self.sessions.live.lock(), self.live.permit.target());
         if let Some(sessions) = table.get_mut(target) {
             sessions.retain(|live| live.id != self.live.id);
@@ -99,8 +101,8 @@ impl Sessions {
         access: Arc<Access>,
         telemetry: Arc<Telemetry>,
     ) -> Arc<Self> {
-        let (live, draining, tasks) = Default::default();
-        Arc::new(Self { live, draining, tasks, limits, access, telemetry })
+        let (live, count, draining, tasks) = Default::default();
+        Arc::new(Self { live, count, draining, tasks, limits, access, telemetry })
     }
 
     /// Takes a place for a new session, if its caller has fewer than `quota` on that target.
@@ -129,7 +131,12 @@ impl Sessions {
         let calls = Mutex::new(Calls::new());
         let live = Arc::new(Live { id, role, permit, opened, control, calls });
         table.entry(target).or_default().push(live.clone());
+        self.count.send_modify(|count| *count += 1);
         Ok(Entry { seat: Seat { sessions: self.clone(), live }, front, back })
+    }
+
+    pub fn count(&self) -> watch::Receiver<usize> {
+        self.count.subscribe()
     }
 
     pub fn list(&self) -> Vec<SessionView> {

@@ -1,33 +1,52 @@
 //! A queue of messages that is bounded in bytes as well as in number.
+//!
+//! A session has four and each POST makes another, so it is one small allocation. Tokio's channel
+//! would allocate room for 32 messages ahead.
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker, ready},
 };
 
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    task::coop,
+};
 
 use crate::message::Message;
 
 /// A larger message passes, but alone.
 const BYTES: usize = 256 * 1024;
 const MESSAGES: usize = 256;
+/// The messages that an empty queue keeps room for.
+const KEPT: usize = 4;
 
 pub fn bounded() -> (Sender, Receiver) {
-    let (messages, receiver) = mpsc::channel(MESSAGES);
-    let room = Arc::new(Semaphore::new(BYTES));
-    (Sender { messages, room: room.clone() }, Receiver { messages: receiver, room })
+    let state = Mutex::new(State { messages: VecDeque::new(), senders: 1, receiver: None });
+    let queue = Arc::new(Queue { room: Semaphore::new(BYTES), state });
+    (Sender(queue.clone()), Receiver(queue))
 }
 
 fn cost(message: &Message) -> u32 {
     message.len().clamp(BYTES / MESSAGES, BYTES) as u32
 }
 
-#[derive(Clone)]
-pub struct Sender {
-    messages: mpsc::Sender<Message>,
-    room: Arc<Semaphore>,
+struct Queue {
+    /// Closed when the queue takes no more.
+    room: Semaphore,
+    state: Mutex<State>,
 }
+
+struct State {
+    messages: VecDeque<Message>,
+    senders: usize,
+    /// Set while the receiver waits.
+    receiver: Option<Waker>,
+}
+
+pub struct Sender(Arc<Queue>);
 
 /// The receiver is gone. Holds the message that was not sent.
 #[derive(Debug)]
@@ -44,67 +63,161 @@ impl Sender {
 
     /// Waits for room for `message`, so that sending it cannot be interrupted. `None` if closed.
     pub async fn reserve(&self, message: &Message) -> Option<Room<'_>> {
-        let permit = self.room.acquire_many(cost(message)).await.ok()?;
-        Some(Room { messages: &self.messages, permit })
+        let permit = self.0.room.acquire_many(cost(message)).await.ok()?;
+        Some(Room { queue: &self.0, permit })
     }
 
     /// Gives the message back if the queue is full or closed.
     pub fn try_send(&self, message: Message) -> Result<(), Message> {
-        let Ok(permit) = self.room.try_acquire_many(cost(&message)) else { return Err(message) };
-        Room { messages: &self.messages, permit }.send(message).map_err(|Closed(message)| message)
+        let Ok(permit) = self.0.room.try_acquire_many(cost(&message)) else { return Err(message) };
+        Room { queue: &self.0, permit }.send(message).map_err(|Closed(message)| message)
     }
 
     pub fn is_closed(&self) -> bool {
-        self.messages.is_closed()
+        self.0.room.is_closed()
+    }
+}
+
+impl Clone for Sender {
+    fn clone(&self) -> Self {
+        self.0.state.lock().senders += 1;
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.senders -= 1;
+        if state.senders == 0
+            && let Some(receiver) = state.receiver.take()
+        {
+            receiver.wake();
+        }
     }
 }
 
 pub struct Room<'a> {
-    messages: &'a mpsc::Sender<Message>,
+    queue: &'a Queue,
     permit: SemaphorePermit<'a>,
 }
 
 impl Room<'_> {
     /// Takes the message that the room was reserved for.
     pub fn send(self, message: Message) -> Result<(), Closed> {
+        // Checked under the lock, so that a receiver that closes and then drains misses nothing.
+        let mut state = self.queue.state.lock();
+        if self.queue.room.is_closed() {
+            return Err(Closed(message));
+        }
         self.permit.forget();
-        // The least cost of a message means that room in bytes is also room in the channel.
-        self.messages.try_send(message).map_err(|refused| Closed(refused.into_inner()))
+        state.messages.push_back(message);
+        if let Some(receiver) = state.receiver.take() {
+            receiver.wake();
+        }
+        Ok(())
     }
 }
 
-pub struct Receiver {
-    messages: mpsc::Receiver<Message>,
-    room: Arc<Semaphore>,
-}
+pub struct Receiver(Arc<Queue>);
 
 impl Receiver {
-    /// `None` once every sender is gone and the queue is empty. Cancel-safe.
+    /// `None` once the queue is empty, and closed or without senders. Cancel-safe.
     pub async fn recv(&mut self) -> Option<Message> {
         std::future::poll_fn(|cx| self.poll_recv(cx)).await
     }
 
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Option<Message>> {
-        self.messages.poll_recv(cx).map(|message| message.inspect(|m| self.make_room(m)))
+        // A flood must not keep the thread from other sessions.
+        let turn = ready!(coop::poll_proceed(cx));
+        let mut state = self.0.state.lock();
+        if state.messages.is_empty() && state.senders > 0 && !self.0.room.is_closed() {
+            state.receiver.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+            return Poll::Pending;
+        }
+        turn.made_progress();
+        Poll::Ready(self.take(&mut state))
     }
 
     pub fn try_recv(&mut self) -> Option<Message> {
-        self.messages.try_recv().ok().inspect(|message| self.make_room(message))
+        self.take(&mut self.0.state.lock())
     }
 
     /// Refuses further messages. Those already queued can still be received.
     pub fn close(&mut self) {
-        self.room.close();
-        self.messages.close();
+        self.0.room.close();
     }
 
-    fn make_room(&self, message: &Message) {
-        self.room.add_permits(cost(message) as usize);
+    fn take(&self, state: &mut State) -> Option<Message> {
+        let message = state.messages.pop_front()?;
+        if state.messages.is_empty() {
+            state.messages.shrink_to(KEPT);
+        }
+        self.0.room.add_permits(cost(&message) as usize);
+        Some(message)
     }
 }
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        self.room.close();
+        self.close();
+        // A sender may live on, and must not keep unread messages in memory.
+        self.0.state.lock().messages = VecDeque::new();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use serde_json::json;
+
+    use super::*;
+    use crate::message::Id;
+
+    fn numbered(number: i64, padding: usize) -> Message {
+        Message::success(&Id::Integer(number), &json!("x".repeat(padding)))
+    }
+
+    #[test]
+    fn it_is_full_by_number_or_by_size_and_reading_makes_room() {
+        for (padding, fits) in [(0, MESSAGES), (BYTES / 3, 2), (BYTES * 2, 1)] {
+            let (sender, mut receiver) = bounded();
+            let send = || sender.try_send(numbered(0, padding)).ok();
+            assert_eq!(std::iter::from_fn(send).count(), fits);
+            receiver.try_recv().unwrap();
+            assert_eq!(std::iter::from_fn(send).count(), 1);
+        }
+    }
+
+    #[test]
+    fn closing_keeps_what_was_queued_and_gives_back_the_rest() {
+        let (sender, mut receiver) = bounded();
+        sender.try_send(numbered(1, 0)).unwrap();
+        let late = numbered(2, 0);
+        let room = sender.reserve(&late).now_or_never().flatten().unwrap();
+        receiver.close();
+        assert_eq!(room.send(late).unwrap_err().0.id(), Some(Id::Integer(2)));
+        let mut next = || receiver.recv().now_or_never().unwrap().and_then(|message| message.id());
+        assert_eq!([next(), next()], [Some(Id::Integer(1)), None]);
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+    async fn each_of_many_senders_keeps_its_order_and_the_last_one_ends_the_queue() {
+        const EACH: i64 = 2000;
+        let (sender, mut receiver) = bounded();
+        for (index, sender) in (0..).zip(vec![sender; 4]) {
+            tokio::spawn(async move {
+                for number in index * EACH..(index + 1) * EACH {
+                    sender.send(numbered(number, 0)).await.unwrap();
+                }
+            });
+        }
+        let mut received = [0; 4];
+        while let Some(Id::Integer(number)) = receiver.recv().await.and_then(|m| m.id()) {
+            let count = &mut received[(number / EACH) as usize];
+            assert_eq!(number % EACH, *count);
+            *count += 1;
+        }
+        assert_eq!(received, [EACH; 4]);
     }
 }

@@ -6,7 +6,7 @@
 mod deadlines;
 mod relay;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -24,9 +24,9 @@ use crate::{
     access::Caller,
     config::{Period, Scope},
     message::{Id, Message},
-    seldom::seldom,
     session::{Backend, End, EndReason, Refusal, Session, queue},
     telemetry::{Outcome, Recorder},
+    wait::{seldom, within},
 };
 
 /// What a session is held to, beside its permit and the node's limits.
@@ -160,7 +160,7 @@ impl Conductor {
     /// Waits for room in the client's queue, but not for a client that has stopped reading.
     async fn room_for(&self, message: &Message) -> Result<queue::Room<'_>, End> {
         let stall = self.stall_timeout();
-        match timeout(stall.get(), self.to_client.reserve(message)).await {
+        match within(stall.get(), pin!(self.to_client.reserve(message))).await {
             Ok(room) => room.ok_or_else(End::closed),
             Err(_) => Err(EndReason::Stalled
                 .because(format!("the client read nothing for {stall} (stall_timeout)"))),
