@@ -59,7 +59,7 @@ def behind_nginx(nodes, tmp_path):
         certificate(cert, key)
         settings = f'[http]\npublic_url = "https://localhost:{port}"\nkeep_alive = "{keep_alive}"\n'
         config = settings + slow_service(SILENCE, tmp_path / "started")
-        upstream = f"127.0.0.1:{free_port()}"
+        upstream = f"127.0.0.1:{next(other for other in iter(free_port, None) if other != port)}"
         node = nodes.start("node", config=config, http=upstream, args=["--demo"])
         site = localized(
             (DEPLOY / "nginx/slotmesh.conf").read_text(),

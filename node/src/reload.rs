@@ -13,7 +13,8 @@ use crate::{
     config::{Config, ConfigError, ServiceSpec},
     name::Name,
     service::Registry,
-    store::{self, ChangeError},
+    store::ChangeError,
+    wait,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -90,7 +91,7 @@ impl Reloader {
         self.path().ok_or(ReloadError::NoFile)?;
         let _reloading = self.reloading.lock().await;
         let source = self.source.clone();
-        let new = Arc::new(store::blocking(move || source.load()).await?);
+        let new = Arc::new(wait::blocking(move || source.load()).await?);
         self.registry.apply(new.clone()).await?;
         let reloaded = self.compare(&new);
         *self.current.lock() = new;

@@ -55,3 +55,10 @@ pub fn random<const N: usize>() -> [u8; N] {
     getrandom::fill(&mut bytes).expect("the kernel provides random numbers");
     bytes
 }
+
+/// The token in a request's `Authorization: Bearer TOKEN`.
+pub fn bearer(headers: &http::HeaderMap) -> Option<&str> {
+    let (scheme, token) =
+        headers.get(http::header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}

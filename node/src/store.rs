@@ -150,14 +150,3 @@ impl ChangeError {
         ))
     }
 }
-
-/// Runs work that blocks on the disk off the threads that move messages. Once started, it finishes
-/// even if the caller goes away, so that memory and disk never disagree.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is shutting down, and is about to drop this task too.
-        Err(Err(_)) => std::future::pending().await,
-    }
-}

@@ -1,9 +1,12 @@
-//! Keeps timers, and futures that wait for rare events, off the path of each message.
+//! Ways to wait that tokio does not offer as they are.
 
 use std::{pin::Pin, task::Poll, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::time::{error::Elapsed, timeout};
+use tokio::{
+    task::JoinHandle,
+    time::{error::Elapsed, timeout},
+};
 
 /// Polls `future` only when it was woken itself. `select!` alone polls every branch whenever any
 /// wakes, which for a session's deadlines and stop signals means locks and timers on each message.
@@ -19,5 +22,25 @@ pub async fn within<F: Future>(
     match futures::poll!(work.as_mut()) {
         Poll::Ready(done) => Ok(done),
         Poll::Pending => Box::pin(timeout(limit, work)).await,
+    }
+}
+
+/// Runs work that blocks on the disk off the threads that move messages. Once started, it finishes
+/// even if the caller goes away, so that memory and disk never disagree.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    outcome(tokio::task::spawn_blocking(work)).await
+}
+
+/// Runs a change of several steps to its end, even if the caller goes away.
+pub async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    outcome(tokio::spawn(work)).await
+}
+
+async fn outcome<T>(task: JoinHandle<T>) -> T {
+    match task.await.map_err(|error| error.try_into_panic()) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and is about to drop this task too.
+        Err(Err(_)) => std::future::pending().await,
     }
 }

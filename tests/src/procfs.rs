@@ -60,8 +60,9 @@ pub fn signal(pid: u32, signal: Signal) {
 /// Everything below a process, zombies included, parents first.
 pub fn descendants(root: u32) -> Vec<Process> {
     let pids = fs::read_dir("/proc").unwrap().flatten();
-    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let all: Vec<_> = pids.filter_map(Process::read).collect();
+    // Listed before any is read, so that a process and its successor are never both counted.
+    let pids: Vec<_> = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    let all: Vec<_> = pids.into_iter().filter_map(Process::read).collect();
     let children = |pid| all.iter().filter(move |process| process.parent == pid).cloned();
     let mut found: Vec<_> = children(root).collect();
     let mut next = 0;

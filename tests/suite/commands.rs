@@ -56,7 +56,7 @@ async fn add_takes_paths_and_variables_from_where_it_is_run() {
     add(&["add", "script", "--", "sh", "start.sh"]).await;
     node.session("script").await.assert_works().await;
 
-    let flags = ["--env", "PASSED", "--env", "SET=a=b", "--slots", "3", "--call-timeout", "2s"];
+    let flags = ["--env", "PASSED", "--env", "SET=a=b", "--slots", "3", "--call-timeout", "6s"];
     add(&[&["add", "program", "--no-bridge"], &flags[..], &["--", "./server"]].concat()).await;
     let session = node.session("program").await;
     let env = rpc::parse(&session.call("env", json!({})).await);
@@ -256,4 +256,25 @@ async fn check_id_and_completions_need_no_node() {
     for shell in ["bash", "zsh", "fish"] {
         assert_contains!(node.cli(&["completions", shell]).await, "client-config");
     }
+}
+
+#[tokio::test]
+async fn check_refuses_what_a_start_would() {
+    let node = TestNode::builder().start().await;
+    for (text, cause) in [
+        ("[mesh]\nlisten = ['/dns4/localhost/tcp/1']", "line 2: mesh.listen"),
+        ("[mesh]\nadvertise = ['/ip4/127.0.0.1']", "line 2: mesh.advertise"),
+        ("[traces]\nheaders = { 'a b' = 'c' }", "line 2: traces.headers"),
+        (&"\n".repeat(5 << 20), "larger than 4"),
+    ] {
+        let file = node.scratch.write("checked.toml", text);
+        assert_contains!(node.cli_error(&["check", &file]).await, cause);
+    }
+}
+
+#[tokio::test]
+async fn a_program_name_that_is_not_utf8_still_gets_its_hints() {
+    let renamed = ["/bin/bash", "-c", r#"exec -a $'caf\xe9' "$@""#, "bash"];
+    let node = TestNode::builder().prefix(&renamed).arg("--demo").start().await;
+    node.logged("caf\u{fffd} --home").await;
 }

@@ -113,3 +113,25 @@ async fn a_token_reaches_only_its_targets_and_its_revocation_ends_its_sessions()
     limited.open("fx").await.unwrap_err().assert_status(401);
     bystander.assert_works().await;
 }
+
+#[tokio::test]
+async fn a_star_lifts_a_tokens_limit() {
+    let node = TestNode::start(&service("fx", &[], "")).await;
+    let client = node.http.with_token(&node.cli(&["token", "ci", "--target", "fx"]).await);
+    client.get("/metrics").reply().await.assert_status(403);
+    node.cli(&["token", "ci", "--target", "*"]).await;
+    client.get("/metrics").reply().await.assert_status(200);
+}
+
+#[tokio::test]
+async fn a_wrong_method_is_told_the_routes_own() {
+    let node = TestNode::start(&service("fx", &[], "")).await;
+    for (path, allowed) in [
+        ("/mcp/fx", "GET, POST, DELETE, OPTIONS"),
+        ("/sse/fx", "GET, POST, OPTIONS"),
+        ("/metrics", "GET, HEAD"),
+    ] {
+        let reply = node.http.request(http::Method::PUT, path).reply().await;
+        assert_eq!(reply.assert_status(405).header("allow"), Some(allowed));
+    }
+}

@@ -9,6 +9,7 @@ mod commands;
 mod connect;
 mod connections;
 mod containment;
+mod costs;
 mod doctor;
 mod durability;
 mod eviction;

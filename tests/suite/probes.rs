@@ -111,3 +111,18 @@ async fn the_sample_server_speaks_both_eras() {
     assert_eq!(client.call("echo", json!({"text": "hi"})).await, "hi");
     assert_ne!(session.call("whoami", json!({})).await, client.call("whoami", json!({})).await);
 }
+
+#[tokio::test]
+async fn a_server_that_refuses_its_tool_list_is_asked_again() {
+    let scratch = Scratch::new();
+    let (ready, fixture) = (scratch.path("ready"), slotmesh_tests::fixture());
+    let refusal = r#""error":{"code":-32603,"message":"not yet"}"#;
+    let script = format!(
+        "test -e {ready} && exec {fixture}; exec {fixture} --canned tools/list '{refusal}'"
+    );
+    let config = format!("[services.fx]\ncommand = {}\nwarm = 0", json!(["sh", "-c", script]));
+    let node = TestNode::start(&config).await;
+    assert_eq!(found(&node, "fx", "tools").await, json!([]));
+    scratch.write("ready", "");
+    eventually("the tools", async || found(&node, "fx", "tools").await != json!([])).await;
+}

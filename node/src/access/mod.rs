@@ -3,6 +3,7 @@
 mod clients;
 mod farewells;
 mod invites;
+mod ledger;
 mod partners;
 mod permit;
 mod rate;
@@ -26,6 +27,7 @@ use crate::{
     session::{Refusal, RefusalKind},
     store::{self, ChangeError, Store, StoreError, Writer},
     telemetry::Telemetry,
+    wait,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -145,7 +147,7 @@ impl Access {
         also: impl FnOnce(&Writer) -> Result<(), StoreError> + Send + 'static,
     ) -> Result<T, E> {
         let this = self.clone();
-        store::blocking(move || {
+        wait::blocking(move || {
             let _changing = this.changing.lock();
             let old = this.state();
             let mut new = State::clone(&old);

@@ -6,17 +6,15 @@ use std::{
 };
 
 use libp2p::PeerId;
-use serde::Serialize;
 use wildmatch::WildMatch;
 
 use super::{Caller, Invite, farewells::Farewell};
 use crate::{
     config::{Client, Config, Origin, Partner, Scope},
-    name::{Name, Target, differences},
+    name::{Name, Target},
     secret::sha256,
     session::{Refusal, RefusalKind},
-    store::{ChangeError, Store, StoreError, Table, Writer},
-    telemetry::{Change, Telemetry},
+    store::ChangeError,
 };
 
 #[derive(Clone, Default, PartialEq)]
@@ -35,6 +33,10 @@ pub struct State {
 impl State {
     pub fn partner_of(&self, peer: &PeerId) -> Option<&Name> {
         self.by_peer.get(peer)
+    }
+
+    pub fn partner_with(&self, peer: &PeerId) -> Option<&Partner> {
+        self.partners.get(self.partner_of(peer)?)
     }
 
     pub(super) fn client_with(&self, token: &str) -> Option<&Name> {
@@ -88,18 +90,6 @@ impl State {
         partners.flat_map(|partner| &partner.grants).map(|grant| grant.service.clone()).collect()
     }
 
-    pub(super) fn load(store: &Store) -> Result<Self, StoreError> {
-        let mut state = Self {
-            partners: store.load(Table::Partners)?,
-            invites: store.load(Table::Invites)?,
-            clients: store.load(Table::Clients)?,
-            farewells: store.load(Table::Farewells)?,
-            ..Self::default()
-        };
-        state.index();
-        Ok(state)
-    }
-
     pub(super) fn index(&mut self) {
         let peers = self.partners.iter().flat_map(|(name, partner)| {
             partner.peers.iter().map(move |peer| (peer.id, name.clone()))
@@ -148,70 +138,4 @@ impl State {
             }
         }
     }
-
-    /// Writes what differs from `old`. What the config file owns is not stored.
-    pub(super) fn save(&self, old: &Self, db: &Writer) -> Result<(), StoreError> {
-        save(db, Table::Partners, &old.partners, &self.partners, |p| p.origin == Origin::Api)?;
-        save(db, Table::Clients, &old.clients, &self.clients, |c| c.origin == Origin::Api)?;
-        save(db, Table::Farewells, &old.farewells, &self.farewells, |_| true)?;
-        save(db, Table::Invites, &old.invites, &self.invites, |_| true)
-    }
-
-    /// Records what differs from `old`, so that no way of changing access can go unrecorded.
-    pub(super) fn audit(&self, old: &Self, telemetry: &Telemetry) {
-        let terms = |partner: &Partner| {
-            let grants: Vec<_> = partner.grants.iter().map(ToString::to_string).collect();
-            let Partner { relay, max_sessions, rate, .. } = partner;
-            let peers: Vec<_> = partner.peers.iter().map(|peer| peer.id.to_string()).collect();
-            serde_json::json!({
-                "peers": peers, "grants": grants, "relay": relay,
-                "max_sessions": max_sessions, "rate": rate,
-            })
-        };
-        for (name, before, after) in differences(&old.invites, &self.invites) {
-            let change = match after {
-                Some(invite) if invite.is_open() && before.is_none_or(|b| !b.same(invite)) => {
-                    Change::Invited
-                }
-                None if before.is_some_and(Invite::is_open) => Change::InviteCancelled,
-                _ => continue,
-            };
-            telemetry.changed(
-                change,
-                &Caller::Partner(name.clone()),
-                after.map(|i| terms(&i.terms)),
-            );
-        }
-        for (name, before, after) in differences(&old.partners, &self.partners) {
-            let change = match (before, after) {
-                (None, _) => Change::Paired,
-                (_, None) => {
-                    telemetry.forget_partner(name);
-                    Change::Unpaired
-                }
-                _ if before.map(terms) != after.map(terms) => Change::Grants,
-                _ => continue,
-            };
-            telemetry.changed(change, &Caller::Partner(name.clone()), after.map(terms));
-        }
-        for (name, _, after) in differences(&old.clients, &self.clients) {
-            let change = if after.is_some() { Change::Token } else { Change::TokenRevoked };
-            let terms =
-                |c: &Client| serde_json::json!({ "targets": c.targets, "bridge": c.may_bridge() });
-            telemetry.changed(change, &Caller::Client(name.clone()), after.map(terms));
-        }
-    }
-}
-
-fn save<T: PartialEq + Serialize>(
-    db: &Writer,
-    table: Table,
-    old: &BTreeMap<Name, T>,
-    new: &BTreeMap<Name, T>,
-    stored: impl Fn(&T) -> bool,
-) -> Result<(), StoreError> {
-    differences(old, new).try_for_each(|(name, _, after)| match after {
-        Some(record) if stored(record) => db.put(table, name, record),
-        _ => db.delete(table, name),
-    })
 }

@@ -23,7 +23,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Status, service::Routes};
 use tower::ServiceExt;
 
-use crate::secret::Secret;
+use crate::secret::{self, Secret};
 
 const MAX_UNIX_CONNECTIONS: usize = 8192;
 const MAX_TCP_CONNECTIONS: usize = 256;
@@ -112,13 +112,8 @@ struct Gate {
 
 impl Gate {
     fn admits(&self, request: &Request<Incoming>) -> bool {
-        let header = request.headers().get(http::header::AUTHORIZATION);
-        let valid = header.and_then(|value| value.to_str().ok()?.split_once(' ')).is_some_and(
-            |(scheme, token)| {
-                scheme.eq_ignore_ascii_case("bearer")
-                    && Secret::from(token.trim().to_owned()).digest() == self.token
-            },
-        );
+        let token = secret::bearer(request.headers());
+        let valid = token.is_some_and(|t| Secret::from(t.to_owned()).digest() == self.token);
         self.passed.fetch_or(valid, Ordering::Relaxed);
         valid || request.uri().path() == HEALTH_CHECK
     }

@@ -11,9 +11,9 @@ use crate::{
     mesh::{NodeView, PartnerView},
     name::Name,
     process::LogLine,
-    report::Member,
+    report::{Member, Standing},
     router::Router,
-    service::{Health, Offer, ServiceView},
+    service::{Health, Offer, Role, ServiceView},
 };
 
 pub fn count(count: usize) -> u32 {
@@ -88,11 +88,16 @@ pub fn log_line(line: LogLine) -> v1::ReadLogsResponse {
 }
 
 pub fn member(member: Member) -> v1::SessionInfo {
-    let role =
-        v1::SessionRole::from_str_name(&format!("SESSION_ROLE_{}", member.role.to_uppercase()));
+    let role = match member.role {
+        Standing::Live(Role::Session) => v1::SessionRole::Session,
+        Standing::Live(Role::Probe) => v1::SessionRole::Probe,
+        Standing::Live(Role::Bridge) => v1::SessionRole::Bridge,
+        Standing::Spare => v1::SessionRole::Spare,
+        Standing::Ending => v1::SessionRole::Ending,
+    };
     v1::SessionInfo {
         id: member.id.map(|id| id.0),
-        role: role.unwrap_or_default().into(),
+        role: role.into(),
         service: member.target.to_string(),
         caller: member.caller.map(|caller| caller.to_string()),
         age: duration(member.age),

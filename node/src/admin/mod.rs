@@ -10,11 +10,10 @@ mod status;
 use std::{
     fs::{self, Permissions},
     io,
-    net::SocketAddr,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Context;
@@ -24,11 +23,11 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
+pub use self::api::Http;
 use self::{api::Api, listen::Connections};
 use crate::{
     config::AdminConfig,
     home::{self, Home, SocketPath},
-    ingress::page::Page,
     reload::Reloader,
     router::Router,
     service::Registry,
@@ -38,16 +37,6 @@ use crate::{
 /// How long the last replies get to reach their clients once the node has drained.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
-/// What the API operates on.
-pub struct Parts {
-    pub router: Arc<Router>,
-    pub reloader: Arc<Reloader>,
-    pub page: Page,
-    pub http_url: String,
-    pub http_address: SocketAddr,
-    pub no_auth: bool,
-}
-
 pub struct Server {
     socket: PathBuf,
     connections: Connections,
@@ -55,7 +44,13 @@ pub struct Server {
 }
 
 /// Returns once the API is listening.
-pub async fn serve(home: &Home, parts: Parts, config: &AdminConfig) -> anyhow::Result<Server> {
+pub async fn serve(
+    home: &Home,
+    router: Arc<Router>,
+    reloader: Arc<Reloader>,
+    http: Http,
+    config: &AdminConfig,
+) -> anyhow::Result<Server> {
     let tcp = match config.listen {
         Some(address) => Some(TcpListener::bind(address).await.with_context(|| {
             format!("the admin API cannot listen on {address}: change `admin.listen`")
@@ -70,10 +65,18 @@ pub async fn serve(home: &Home, parts: Parts, config: &AdminConfig) -> anyhow::R
 
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status(admin_server::SERVICE_NAME, ServingStatus::Serving).await;
-    let mut tasks = vec![tokio::spawn(report_drain(parts.router.registry.clone(), reporter))];
+    let mut tasks = vec![tokio::spawn(report_drain(router.registry.clone(), reporter))];
 
     let connections = Connections::default();
-    let api = Api::new(parts, home.path().into(), address, connections.closing());
+    let api = Api {
+        router,
+        reloader,
+        http,
+        home: home.path().into(),
+        tcp_address: address,
+        started: Instant::now(),
+        closing: connections.closing(),
+    };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(FILE_DESCRIPTOR_SET)

@@ -31,7 +31,6 @@ pub type Events = ReceiverStream<Result<OpenSessionResponse>>;
 pub async fn open(
     router: &Arc<Router>,
     mut requests: Streaming<OpenSessionRequest>,
-    max_message_size: usize,
 ) -> Result<Events> {
     let first = requests.message().await?.ok_or_else(|| invalid("the stream has no request"))?;
     let target = if first.target.is_empty() { Target::hub() } else { parse(&first.target)? };
@@ -45,6 +44,7 @@ pub async fn open(
 
     let rest = requests.map_ok(|request| request.data).map_err(io::Error::other);
     let data = StreamReader::new(stream::iter([Ok(first.data)]).chain(rest));
+    let max_message_size = router.registry.sessions().limits().max_message_size.bytes();
     let (events, stream) = mpsc::channel(2);
     let client = Client { events, batches: Mutex::default(), writing: Default::default() };
     tokio::spawn(async move {
@@ -95,7 +95,9 @@ impl Client {
                 Ok(line) => line?,
                 Err(LineError::Io(_)) => return None,
                 Err(LineError::TooLong(limit)) => {
-                    let cause = format!("a message is larger than the limit of {limit} bytes");
+                    let cause = format!(
+                        "a message is larger than the limit of {limit} bytes (max_message_size)"
+                    );
                     self.write(Message::failure(None, code::for_status(413), &cause).bytes())
                         .await?;
                     control.end(EndReason::Limit.because(cause));

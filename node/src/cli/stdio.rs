@@ -19,7 +19,7 @@ use rustix::{
 };
 use tokio::net::unix::pipe::{Receiver, Sender};
 
-use crate::store;
+use crate::wait;
 
 const READ_SIZE: usize = 64 * 1024;
 
@@ -101,7 +101,7 @@ impl Stdin {
                 let length = io::stdin().read(&mut buffer)?;
                 Ok(Bytes::copy_from_slice(&buffer[..length]))
             };
-            return store::blocking(read).await;
+            return wait::blocking(read).await;
         };
         let length = fd.read(&mut self.buffer).await?;
         Ok(Bytes::copy_from_slice(&self.buffer[..length]))
@@ -118,7 +118,7 @@ impl Stdout {
     pub async fn write_all(&self, data: Bytes) -> io::Result<()> {
         let Some(fd) = &self.0 else {
             let write = move || io::stdout().write_all(&data).and(io::stdout().flush());
-            return store::blocking(write).await;
+            return wait::blocking(write).await;
         };
         let mut rest = &data[..];
         while !rest.is_empty() {

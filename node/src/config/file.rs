@@ -1,7 +1,9 @@
 //! Reads the config file: its encoding, its `${VAR}`s, and errors that name the line.
 
 use std::{
-    env, fs,
+    env,
+    fs::File,
+    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -11,7 +13,7 @@ use toml::{
     de::{DeTable, DeValue, Deserializer},
 };
 
-use super::{Config, Origin};
+use super::{Config, Origin, Size};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}{}: {cause}", path.display(), line.map(|n| format!(", line {n}")).unwrap_or_default())]
@@ -30,12 +32,15 @@ impl From<toml::de::Error> for Fault {
     }
 }
 
+/// Room for tens of thousands of services. A reload parses it inside the node.
+pub const MAX_FILE: Size = Size::mib(4);
+
 impl Config {
     /// Reads and validates the whole file. Relative paths in it start from its folder.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let error = |line, cause| ConfigError { path: path.into(), line, cause };
-        let bytes = fs::read(path).map_err(|e| error(None, format!("cannot be read: {e}")))?;
-        let text = decode_text(&bytes).map_err(|cause| error(None, cause))?;
+        let text =
+            read_text(path, MAX_FILE).map_err(|e| error(None, format!("cannot be read: {e}")))?;
         let absolute = std::path::absolute(path).map_err(|e| error(None, e.to_string()))?;
         Self::parse(&text, absolute.parent().unwrap_or(&absolute)).map_err(|Fault(at, cause)| {
             let line = at.map(|at| text.bytes().take(at).filter(|&b| b == b'\n').count() + 1);
@@ -140,8 +145,10 @@ fn expand(mut text: &str, folder: &Path) -> Result<String, String> {
 fn look_up(reference: &str, folder: &Path) -> Result<String, String> {
     if let Some(file) = reference.strip_prefix("file:") {
         let unreadable = |cause| format!("the file `{file}` cannot be read: {cause}");
-        let bytes = fs::read(folder.join(file)).map_err(|e| unreadable(e.to_string()))?;
-        return Ok(decode_text(&bytes).map_err(unreadable)?.trim_end_matches('\n').to_owned());
+        return Ok(read_text(&folder.join(file), MAX_FILE)
+            .map_err(unreadable)?
+            .trim_end_matches('\n')
+            .to_owned());
     }
     match reference.split_once(":-") {
         Some((name, default)) => {
@@ -154,8 +161,19 @@ fn look_up(reference: &str, folder: &Path) -> Result<String, String> {
     }
 }
 
+/// The text of a file, or why there is none.
+pub fn read_text(path: &Path, limit: Size) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes));
+    match read {
+        Ok(size) if size > limit.bytes() => Err(format!("it is larger than {limit}")),
+        Ok(_) => decode_text(&bytes),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
 /// Text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark, with any line ends.
-pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
+fn decode_text(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = bytes.as_chunks::<2>();
         let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>();

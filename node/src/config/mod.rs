@@ -3,25 +3,27 @@
 mod file;
 mod grant;
 mod log;
+mod mesh;
 mod partner;
 mod service;
 mod units;
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
-use libp2p::Multiaddr;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 pub use self::{
-    file::{ConfigError, decode_text},
+    file::{ConfigError, MAX_FILE, read_text},
     grant::{Grant, Scope},
     log::{LogConfig, LogFormat},
+    mesh::{MeshConfig, RelayConfig, Route, listening_ip},
     partner::{Partner, PartnerLimits, Peer},
     service::{Sandbox, ServiceSpec},
     units::{Period, Size},
 };
-use crate::{name::Name, secret::Secret};
+use crate::{name::Name, secret::Secret, text};
 
 /// Who owns a service, partner or client, and so who may change it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -129,43 +131,6 @@ pub struct AdminConfig {
     pub tls: Option<TlsConfig>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct MeshConfig {
-    /// `None` is QUIC and TCP on port 7447 of every interface; an empty list only dials.
-    #[serde(deserialize_with = "partner::some_addresses")]
-    pub listen: Option<Vec<Multiaddr>>,
-    /// The addresses given to partners, in place of the listeners'.
-    #[serde(deserialize_with = "partner::some_addresses")]
-    pub advertise: Option<Vec<Multiaddr>>,
-    /// The node's key, in place of the one in its home.
-    pub key_file: Option<PathBuf>,
-}
-
-/// Bounds on the load that this node carries for the partners that may use it as a relay.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct RelayConfig {
-    pub max_reservations: usize,
-    pub max_circuits: usize,
-    pub max_circuits_per_peer: usize,
-    pub max_circuit_duration: Period,
-    /// `None` is no limit.
-    pub max_circuit_bytes: Option<Size>,
-}
-
-impl Default for RelayConfig {
-    fn default() -> Self {
-        Self {
-            max_reservations: 128,
-            max_circuits: 1024,
-            max_circuits_per_peer: 128,
-            max_circuit_duration: Period::secs(7 * 24 * 3600),
-            max_circuit_bytes: None,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuditConfig {
@@ -212,8 +177,12 @@ pub struct Client {
 }
 
 impl Client {
+    pub fn is_unlimited(&self) -> bool {
+        self.targets.as_ref().is_none_or(|globs| globs.iter().any(|glob| glob == "*"))
+    }
+
     pub fn may_bridge(&self) -> bool {
-        self.bridge.unwrap_or(self.targets.is_none())
+        self.bridge.unwrap_or(self.is_unlimited())
     }
 }
 
@@ -241,6 +210,20 @@ fn require(holds: bool, key: &str, cause: impl Into<String>) -> Result<(), Inval
     if holds { Ok(()) } else { Err(Invalid::new(key, cause)) }
 }
 
+/// Configured headers as they are sent. The error names a header, never its value.
+pub fn header_map(headers: &BTreeMap<String, Secret>) -> Result<HeaderMap, String> {
+    let mut map = HeaderMap::new();
+    for (name, value) in headers {
+        let invalid =
+            || format!("the header `{}` has an invalid name or value", text::plain(name, 80));
+        let name: HeaderName = name.parse().map_err(|_| invalid())?;
+        let mut value: HeaderValue = value.expose().parse().map_err(|_| invalid())?;
+        value.set_sensitive(true);
+        map.try_insert(name, value).map_err(|_| invalid())?;
+    }
+    Ok(map)
+}
+
 /// Shorter tokens can be guessed.
 const MIN_TOKEN: usize = 16;
 
@@ -257,9 +240,8 @@ impl Config {
         }
         self.log.filter().map_err(|cause| Invalid::new("log.level", cause))?;
         require(self.audit.max_size.0 >= 64 << 10, "audit.max_size", "must be at least 64 KiB")?;
-        let web = |url: &Url| matches!(url.scheme(), "http" | "https");
-        let collector = self.traces.endpoint.as_ref().is_none_or(web);
-        require(collector, "traces.endpoint", "must start with http:// or https://")?;
+        header_map(&self.traces.headers).map_err(|cause| Invalid::new("traces.headers", cause))?;
+        self.mesh.validate()?;
         let short = format!("must have at least {MIN_TOKEN} characters");
         if let Some(listen) = admin.listen {
             require(admin.token.is_some(), "admin.listen", "needs `admin.token`")?;

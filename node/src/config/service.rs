@@ -7,7 +7,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use http::{HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -150,13 +149,7 @@ impl ServiceSpec {
         let url = Url::parse(url).map_err(|e| Invalid::new("url", format!("invalid URL: {e}")))?;
         let scheme = "the URL must start with http:// or https://";
         require(matches!(url.scheme(), "http" | "https"), "url", scheme)?;
-        for (name, value) in &self.headers {
-            let valid =
-                name.parse::<HeaderName>().is_ok() && value.expose().parse::<HeaderValue>().is_ok();
-            let cause =
-                format!("the header `{}` has an invalid name or value", text::plain(name, 80));
-            require(valid, "headers", cause)?;
-        }
+        super::header_map(&self.headers).map_err(|cause| Invalid::new("headers", cause))?;
         self.ca_file.as_ref().map_or(Ok(()), |file| {
             require(file.is_file(), "ca_file", format!("`{}` is not a file", file.display()))
         })

@@ -24,7 +24,10 @@ pub fn disk(Setup { home, config, .. }: &Setup) -> Finding {
     let free = Size(disk.f_bavail.saturating_mul(disk.f_frsize));
     let message = format!("{free} are free for {shown}");
     let audit = if config.audit.enabled { config.audit.max_size } else { Size(0) };
-    let written: u64 = entries(&home.join("audit")).flat_map(fs::metadata).map(|f| f.len()).sum();
+    let written: u64 = entries(&crate::telemetry::audit::directory(home))
+        .flat_map(fs::metadata)
+        .map(|f| f.len())
+        .sum();
     let elsewhere = "or move the home with --home";
     if disk.f_flag.contains(StatVfsMountFlags::RDONLY) {
         check.fail(format!("{shown} is read-only"), format!("mount it writable, {elsewhere}"))

@@ -23,7 +23,7 @@ use crate::{
     process::{self, Capacity, TreeView},
     reload::Reloader,
     router::Router,
-    store::blocking,
+    wait::blocking,
 };
 
 /// The checks, in the order in which they are shown. A failure often explains those after it.

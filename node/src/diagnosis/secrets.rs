@@ -1,11 +1,11 @@
 //! Looks for secrets where other users can see them. A finding never quotes one.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use url::Url;
 
 use super::{Check, Finding, Setup};
-use crate::config::{Config, ServiceSpec, decode_text};
+use crate::config::{Config, MAX_FILE, ServiceSpec, read_text};
 
 /// The last word of a name that holds a secret. `--token-file` and `--max-tokens` hold none.
 const NAMES: &[&str] =
@@ -28,7 +28,7 @@ pub fn in_command_lines(setup: &Setup) -> Vec<Finding> {
 
 /// Whether the file itself spells out a secret, and does not refer to it.
 pub fn are_written_in(file: &Path, config: &Config) -> bool {
-    let text = decode_text(&fs::read(file).unwrap_or_default()).unwrap_or_default();
+    let text = read_text(file, MAX_FILE).unwrap_or_default();
     let tables = config.services.values().flat_map(|spec| [&spec.env, &spec.headers]);
     let named = tables.chain([&config.traces.headers]).flatten();
     let named = named.filter(|(key, value)| names_a_secret(key) || is_a_secret(value.expose()));

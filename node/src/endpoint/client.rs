@@ -14,10 +14,10 @@ use rmcp::{
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use super::client_wire::{ClientWire, Tap};
+use super::client_wire::{ClientWire, Progress, Tap};
 use crate::{
     message::{Message, json::Raw, mcp},
-    session::{Control, End, EndReason, Era, Session, queue},
+    session::{Control, End, EndReason, Era, Session},
     text,
 };
 
@@ -31,21 +31,13 @@ pub enum CallError {
     #[error("{}", .0.detailed())]
     Ended(End),
     #[error("{message} (error {code})")]
-    Rejected { code: i32, message: String },
+    Rejected { code: i32, message: String, undelivered: bool },
     #[error("the server's answer cannot be used: {0}")]
     Unusable(String),
     #[error("the tool asks its caller for more input, which needs a full MCP client")]
     NeedsInput,
     #[error("the server did not start within {} s", HANDSHAKE_TIMEOUT.as_secs())]
     Silent,
-}
-
-/// Where a call's progress goes, and under which token.
-#[derive(Clone)]
-pub struct Progress {
-    pub to: queue::Sender,
-    /// JSON.
-    pub token: Bytes,
 }
 
 /// A session after its handshake. It offers the server no capabilities. Dropping it ends the session.
@@ -165,7 +157,11 @@ fn result(reply: Option<Message>, control: &Control) -> Result<Bytes, CallError>
         let message = error.get("message").and_then(Raw::as_str).unwrap_or_default();
         return Err(match end {
             Some(end) if code == mcp::code::BACKEND_FAILED => CallError::Ended(end),
-            _ => CallError::Rejected { code, message: text::plain(&message, MAX_CAUSE) },
+            _ => CallError::Rejected {
+                code,
+                message: text::plain(&message, MAX_CAUSE),
+                undelivered: reply.is_undelivered(),
+            },
         });
     }
     let result = reply.result().filter(|result| result.is_object());

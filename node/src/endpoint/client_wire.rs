@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures::{StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
 use rmcp::{
@@ -16,18 +17,25 @@ use rmcp::{
     },
     transport::Transport,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Members, Progress, WireError, encode};
+use super::{Members, WireError, encode};
 use crate::{
     message::{
         Id, Kind, Message,
-        json::Raw,
         mcp::{self, code, meta},
     },
     session::{Era, Output, Session, queue},
 };
+
+/// Where a call's progress goes, and under which token.
+#[derive(Clone)]
+pub struct Progress {
+    pub to: queue::Sender,
+    /// JSON.
+    pub token: Bytes,
+}
 
 /// Rides in a request's extensions, and carries what must keep its bytes past rmcp.
 #[derive(Clone, Default)]
@@ -164,7 +172,8 @@ impl Reader {
         }
         let ping = Id::Text("slotmesh-ping".into());
         let meta = json!({ meta::VERSION: mcp::SESSIONLESS_REVISION, meta::CAPABILITIES: {} });
-        let _ = self.input.send(Message::request(&ping, "ping", &json!({ "_meta": meta }))).await;
+        let _ =
+            self.input.send(Message::request(&ping, mcp::PING, &json!({ "_meta": meta }))).await;
         match self.reply().await? {
             reply if reply.id() != Some(ping) => Some(reply),
             pong if pong.error().is_some() => self.reply().await,
@@ -203,18 +212,17 @@ impl Reader {
 /// What a client with no capabilities says to a server's request.
 fn answer(request: &Message) -> Message {
     match request.id() {
-        Some(id) if request.method() == "ping" => Message::success(&id, &json!({})),
+        Some(id) if request.method() == mcp::PING => Message::success(&id, &json!({})),
         id => Message::failure(id.as_ref(), code::METHOD_NOT_FOUND, "this client only calls tools"),
     }
 }
 
+const MAX_REVISIONS_SIZE: usize = 4096;
+
 /// The part of a greeting that negotiation needs. The node relays any server, so it must not judge
 /// one by fields that it has no use for.
 fn outline(greeting: &Message, era: Era) -> Result<ServerResult, ErrorData> {
-    let member = |name| {
-        let value = greeting.result()?.get(name).map(Raw::bytes)?;
-        serde_json::from_slice::<Value>(value).ok()
-    };
+    let member = |name| greeting.result()?.get(name)?.to_value(MAX_REVISIONS_SIZE);
     let outline = match era {
         Era::Any => serde_json::from_value(json!({
             "protocolVersion": member("protocolVersion"),

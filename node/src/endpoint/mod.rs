@@ -12,7 +12,8 @@ use rmcp::model::Implementation;
 use serde::Serialize;
 
 pub use self::{
-    client::{CallError, Client, Progress},
+    client::{CallError, Client},
+    client_wire::Progress,
     server_wire::{Exchange, ServerWire},
 };
 use crate::{

@@ -15,9 +15,13 @@ use rmcp::{
 
 use super::{Members, Progress, WireError, encode};
 use crate::{
-    message::{Id, Message, mcp::code},
+    message::{Id, Message, json::Raw, mcp::code},
     session::queue,
 };
+
+/// rmcp's values can take 150 times the bytes that they were read from.
+const MAX_TYPED: usize = 32 << 10;
+const UNREADABLE: &str = "this server cannot read the request's id or parameters";
 
 /// Rides in each request's extensions, and gives its handler the bytes on both sides of rmcp.
 #[derive(Clone)]
@@ -28,6 +32,11 @@ pub struct Exchange {
 }
 
 impl Exchange {
+    /// The `arguments` among the tool's arguments, which rmcp is not shown, as they were written.
+    pub fn passed_on(&self) -> Option<Bytes> {
+        passed_on(&self.request).map(|inner| self.request.bytes().slice(inner.span()))
+    }
+
     /// Where to send progress, if the client asked for it.
     pub fn progress(&self) -> Option<Progress> {
         let token = Bytes::copy_from_slice(self.request.progress_token()?.bytes());
@@ -54,7 +63,7 @@ impl ServerWire {
     }
 
     fn admit(&mut self, message: Message) -> Option<ClientJsonRpcMessage> {
-        let typed = serde_json::from_slice(message.bytes());
+        let typed = typed(&message);
         let Some(id) = message.request_id() else {
             if let Some(id) = message.cancels().and_then(Id::read) {
                 self.unanswered.remove(&id);
@@ -64,7 +73,7 @@ impl ServerWire {
         };
         let output = self.output.clone();
         let Ok(ClientJsonRpcMessage::Request(mut typed)) = typed else {
-            let cause = "this server cannot read the request's id or parameters";
+            let cause = typed.err().unwrap_or(UNREADABLE);
             let refusal = Message::failure(Some(&id), code::INVALID_REQUEST, cause);
             self.refusing = Some(Box::pin(async move { drop(output.send(refusal).await) }));
             return None;
@@ -79,6 +88,25 @@ impl ServerWire {
         let result = message.id().and_then(|id| self.unanswered.remove(&id));
         result.as_deref().and_then(OnceLock::get).map_or(Ok(message), |set| encode(typed, set))
     }
+}
+
+/// The message for rmcp, without the arguments that `call_tool` passes on.
+fn typed(message: &Message) -> Result<ClientJsonRpcMessage, &'static str> {
+    let json = message.bytes();
+    let parts: [&[u8]; 3] = match passed_on(message).map(Raw::span) {
+        Some(span) => [&json[..span.start], b"{}", &json[span.end..]],
+        None => [json, b"", b""],
+    };
+    if parts.iter().map(|part| part.len()).sum::<usize>() > MAX_TYPED {
+        return Err(
+            "the request is larger than 32 KiB, apart from the arguments that it passes on",
+        );
+    }
+    serde_json::from_slice(&parts.concat()).map_err(|_| UNREADABLE)
+}
+
+fn passed_on(request: &Message) -> Option<Raw<'_>> {
+    request.params()?.get("arguments")?.get("arguments").filter(|inner| inner.is_object())
 }
 
 impl Transport<RoleServer> for ServerWire {

@@ -9,9 +9,12 @@ use super::reply::{self, Response};
 use crate::{
     access::{Access, Caller},
     config::HttpConfig,
+    secret,
     session::{Refusal, RefusalKind},
     text,
 };
+
+const METHODS: HeaderValue = HeaderValue::from_static("GET, POST, DELETE, OPTIONS");
 
 pub struct Guard {
     hosts: Vec<WildMatch>,
@@ -76,13 +79,9 @@ impl Guard {
     }
 
     pub fn authenticate(&self, head: &Parts) -> Result<Caller, Refusal> {
-        let credentials = head.headers.get(header::AUTHORIZATION).and_then(|v| v.to_str().ok());
-        let caller = match credentials.and_then(|credentials| credentials.split_once(' ')) {
-            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
-                self.access.authenticate(token.trim())
-            }
-            _ if self.no_auth => Ok(Caller::Anonymous),
-            _ => Err(RefusalKind::Unauthenticated.because(
+        let caller = match secret::bearer(&head.headers) {
+            Some(token) => self.access.authenticate(token),
+            None => Err(RefusalKind::Unauthenticated.because(
                 "send `Authorization: Bearer TOKEN`, with the token that `slotmesh token` prints",
             )),
         };
@@ -94,7 +93,7 @@ impl Guard {
 pub fn preflight(head: &Parts) -> Response {
     let mut response = reply::empty(StatusCode::NO_CONTENT);
     let headers = response.headers_mut();
-    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, reply::METHODS);
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, METHODS);
     headers.insert(header::ACCESS_CONTROL_MAX_AGE, 600.into());
     if let Some(asked) = head.headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());

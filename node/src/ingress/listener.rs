@@ -36,6 +36,8 @@ use crate::{
 
 /// The pause after a failed accept that closing idle connections cannot cure.
 const BREATHER: Duration = Duration::from_millis(100);
+/// Anyone can send a head, so this times `max_connections` is what strangers can make the node hold.
+const MAX_HEAD: usize = 32 << 10;
 
 pub struct Listener {
     socket: TcpListener,
@@ -152,7 +154,7 @@ impl Listener {
         H: Fn(http::Request<Incoming>) -> F,
         F: Future<Output = Response> + Send + 'static,
     {
-        // Without the second, a client that stopped reading would keep its connection for ever.
+        // Without TCP_USER_TIMEOUT, a client that stopped reading would keep its connection for ever.
         let unread = (self.stall_timeout * 2).max(Duration::from_secs(60)).as_millis();
         let _ = stream.set_nodelay(true);
         let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, unread.min(1 << 30) as u32);
@@ -220,7 +222,7 @@ async fn converse<F>(
         }
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(read_timeout);
+    builder.timer(TokioTimer::new()).header_read_timeout(read_timeout).max_header_size(MAX_HEAD);
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
     // A broken connection is the client's business, and its requests clean up as they are dropped.
     tokio::select! {

@@ -1,5 +1,6 @@
 //! The HTTP fronts. This file takes a request through the checks to its route.
 
+mod allowance;
 mod bridge;
 mod events;
 mod guard;
@@ -7,6 +8,7 @@ mod listener;
 mod mux;
 mod once;
 pub mod page;
+mod rejection;
 mod reply;
 mod request;
 mod sessionless;
@@ -21,22 +23,12 @@ use hyper::body::Incoming;
 
 pub use self::listener::Listener;
 use self::{
-    bridge::Bridges,
-    guard::Guard,
-    page::Page,
-    reply::{Body, Rejection, Response},
-    request::Call,
-    sessionless::Sessionless,
-    sse::SseSessions,
+    allowance::Allowances, bridge::Bridges, guard::Guard, page::Page, rejection::Rejection,
+    reply::Response, request::Call, sessionless::Sessionless, sse::SseSessions,
     streamable::Streamable,
 };
 use crate::{
-    access::Caller,
-    config::{Config, Size},
-    name::Target,
-    report,
-    router::Router,
-    session::RefusalKind,
+    access::Caller, config::Config, name::Target, report, router::Router, session::RefusalKind,
     telemetry::exposition,
 };
 
@@ -48,7 +40,7 @@ pub struct Ingress {
     sessionless: Sessionless,
     sse: Arc<SseSessions>,
     bridges: Bridges,
-    max_body: Size,
+    allowances: Allowances,
     read_timeout: Duration,
     keep_alive: Duration,
 }
@@ -61,7 +53,7 @@ impl Ingress {
             sessionless: Sessionless::new(router.clone()),
             sse: SseSessions::new(router.clone(), config.http.public_url.as_ref()),
             bridges: Bridges::new(router.clone()),
-            max_body: config.node.max_message_size,
+            allowances: Allowances::new(config.node.max_message_size),
             read_timeout: config.http.read_timeout.get(),
             keep_alive: config.http.keep_alive.get(),
             router,
@@ -96,15 +88,16 @@ impl Ingress {
         if !matches!(route, "mcp" | "sse" | "bridge")
             && let Some(page) = Box::pin(self.page.serve(&head, caller.as_ref().ok())).await
         {
-            return Ok(page.map(Body::from));
+            return Ok(page);
         }
         let caller = caller.inspect_err(|refusal| {
             self.router.telemetry.refused(&Caller::Anonymous, None, refusal)
         })?;
         let (route, target) = Route::parse(route, rest)?;
-        let call = Call::new(head, caller, target, self.keep_alive);
+        let mut call = Call::new(head, caller, target, self.keep_alive);
         if call.head.method == Method::POST {
-            let packet = request::read(&call.head, body, self.max_body, self.read_timeout).await?;
+            let packet =
+                request::read(&mut call, body, &self.allowances, self.read_timeout).await?;
             let packet = call.traced(packet);
             let id = packet.messages.first().filter(|_| !packet.batch).and_then(|m| m.request_id());
             let posted = match route {
@@ -122,7 +115,10 @@ impl Ingress {
             (Route::Mcp, &Method::DELETE) => Box::pin(self.streamable.delete(&call)).await,
             (Route::Sse, &Method::GET) => Box::pin(self.sse.open(call)).await,
             (Route::Bridge, &Method::GET) => Box::pin(self.bridges.listen(call)).await,
-            _ => Err(Rejection::method_not_allowed("this route takes GET and POST")),
+            _ => {
+                let methods = route.methods();
+                Err(Rejection::method_not_allowed(methods, format!("this route takes {methods}")))
+            }
         }
     }
 }
@@ -135,6 +131,13 @@ enum Route {
 }
 
 impl Route {
+    fn methods(self) -> &'static str {
+        match self {
+            Self::Mcp => "GET, POST, DELETE, OPTIONS",
+            Self::Sse | Self::Bridge => "GET, POST, OPTIONS",
+        }
+    }
+
     fn parse(route: &str, target: &str) -> Result<(Self, Target), Rejection> {
         let unknown = |cause: String| Rejection::from(RefusalKind::Unknown.because(cause));
         let route = match route {

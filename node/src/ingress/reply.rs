@@ -1,4 +1,4 @@
-//! Builds responses: rejections, and a POST's replies as JSON or as a stream.
+//! Builds responses, and writes a POST's replies as JSON or as a stream.
 
 use std::{
     convert::Infallible,
@@ -8,30 +8,30 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt, stream};
+use futures::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use http::{HeaderValue, StatusCode, header};
 use hyper::body::{Frame, SizeHint};
-use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     events::{Event, Events},
+    rejection::Rejection,
     request::Call,
 };
-use crate::{
-    message::{Id, Message, ParseError, json::enclose, mcp::code},
-    session::{End, Refusal},
-};
+use crate::message::{Message, json::enclose, mcp::code};
 
 pub type Response = http::Response<Body>;
 
-pub const METHODS: HeaderValue = HeaderValue::from_static("GET, POST, DELETE, OPTIONS");
 const JSON: &str = "application/json";
 /// A batch's replies are gathered into one body up to this size, and streamed beyond it.
 const MAX_GATHERED: usize = 8 << 20;
 
 pub enum Body {
     Full(Bytes),
+    Chunks(BoxStream<'static, Bytes>),
     Events(Box<Events>),
 }
 
@@ -51,6 +51,7 @@ impl hyper::body::Body for Body {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let chunk = match self.get_mut() {
             Self::Full(bytes) => Poll::Ready(Some(std::mem::take(bytes)).filter(|b| !b.is_empty())),
+            Self::Chunks(chunks) => chunks.poll_next_unpin(cx),
             Self::Events(events) => events.poll_chunk(cx),
         };
         chunk.map(|chunk| chunk.map(|chunk| Ok(Frame::data(chunk))))
@@ -63,7 +64,7 @@ impl hyper::body::Body for Body {
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Full(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Self::Events(_) => SizeHint::new(),
+            Self::Chunks(_) | Self::Events(_) => SizeHint::new(),
         }
     }
 }
@@ -82,7 +83,6 @@ pub fn full(status: StatusCode, content_type: &'static str, body: impl Into<Byte
         StatusCode::UNAUTHORIZED => {
             headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
         }
-        StatusCode::METHOD_NOT_ALLOWED => headers.insert(header::ALLOW, METHODS),
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
             headers.insert(header::RETRY_AFTER, 1.into())
         }
@@ -102,6 +102,10 @@ pub fn events(
     headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
     response
 }
+
+/// Marks the response to a request that no server saw.
+#[derive(Clone)]
+pub struct Undelivered;
 
 /// What the status of a reply's response depends on.
 pub enum Expect {
@@ -144,7 +148,12 @@ pub async fn with_messages(
         if let (true, Expect::One(status_of)) = (is_reply, &expect) {
             let status = message.error_code().map_or(StatusCode::OK, status_of);
             if call.accepts_json || status != StatusCode::OK {
-                return full(status, JSON, message.into_bytes());
+                let undelivered = message.is_undelivered();
+                let mut response = full(status, JSON, message.into_bytes());
+                if undelivered {
+                    response.extensions_mut().insert(Undelivered);
+                }
+                return response;
             }
         }
         size += message.len();
@@ -153,9 +162,21 @@ pub async fn with_messages(
         }
         if call.accepts_events && (!is_reply || size > MAX_GATHERED) {
             break;
+        } else if size > MAX_GATHERED && !early.is_empty() {
+            return array(stream::iter(early).chain(messages));
         }
     }
     events(stream::iter(early).chain(messages).map(Event::from), call.keep_alive)
+}
+
+/// The replies among `messages`, which begin with one, as an array that is written as they come.
+fn array(messages: impl Stream<Item = Message> + Send + 'static) -> Response {
+    let replies = messages.filter(|message| std::future::ready(message.reply_id().is_some()));
+    let chunks = replies.enumerate().flat_map(|(index, reply)| {
+        stream::iter([Bytes::from_static(if index == 0 { b"[" } else { b"," }), reply.into_bytes()])
+    });
+    let chunks = chunks.chain(stream::iter([Bytes::from_static(b"]")]));
+    full(StatusCode::OK, JSON, Bytes::new()).map(|_| Body::Chunks(chunks.boxed()))
 }
 
 /// The status for one of the node's own errors. A server's error is a 200.
@@ -169,66 +190,11 @@ pub fn status_of(error: i32) -> StatusCode {
     }
 }
 
-/// An HTTP error with a JSON-RPC error that names the cause.
-#[derive(Debug)]
-pub struct Rejection {
-    status: StatusCode,
-    code: i32,
-    message: String,
-    data: Option<Box<Value>>,
-    id: Option<Id>,
-}
-
-impl Rejection {
-    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        let code = code::for_status(status.as_u16());
-        Self { status, code, message: message.into(), data: None, id: None }
-    }
-
-    pub fn bad_request(code: i32, message: impl Into<String>) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, message).with_code(code)
-    }
-
-    pub fn method_not_allowed(message: &str) -> Self {
-        Self::new(StatusCode::METHOD_NOT_ALLOWED, message)
-    }
-
-    pub fn session_ended(end: &End) -> Self {
-        Self::new(StatusCode::NOT_FOUND, format!("the session has ended: {}", end.detailed()))
-    }
-
-    pub fn with_code(self, code: i32) -> Self {
-        Self { code, ..self }
-    }
-
-    pub fn with_data(self, data: Value) -> Self {
-        Self { data: Some(Box::new(data)), ..self }
-    }
-
-    pub fn answering(self, id: Option<Id>) -> Self {
-        Self { id, ..self }
-    }
-}
-
-impl From<Refusal> for Rejection {
-    fn from(refusal: Refusal) -> Self {
-        let status = StatusCode::from_u16(refusal.kind.status()).unwrap_or(StatusCode::BAD_GATEWAY);
-        Self::new(status, refusal.message).with_code(refusal.kind.code())
-    }
-}
-
-impl From<ParseError> for Rejection {
-    fn from(error: ParseError) -> Self {
-        Self::bad_request(error.code, error.to_string()).answering(error.id)
-    }
-}
-
 impl From<Rejection> for Response {
-    fn from(Rejection { status, code, message, data, id }: Rejection) -> Self {
-        let mut error = json!({ "code": code, "message": message });
-        if let Some(data) = data {
-            error["data"] = *data;
-        }
-        full(status, JSON, Message::failure_with(id.as_ref(), &error).into_bytes())
+    fn from(rejection: Rejection) -> Self {
+        let (status, allow) = (rejection.status, rejection.allow);
+        let mut response = full(status, JSON, rejection.into_message().into_bytes());
+        response.headers_mut().extend(allow.map(|m| (header::ALLOW, HeaderValue::from_static(m))));
+        response
     }
 }

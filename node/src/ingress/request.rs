@@ -6,9 +6,13 @@ use bytes::{Bytes, BytesMut};
 use http::{StatusCode, header, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
+use tokio::time::timeout;
 
-use super::reply::Rejection;
-use crate::{access::Caller, config::Size, message::Packet, name::Target, wait::within};
+use super::{
+    allowance::{Allowance, Allowances, LARGEST_AT_ONCE, SMALL, Share},
+    rejection::Rejection,
+};
+use crate::{access::Caller, message::Packet, name::Target, wait::within};
 
 /// An authenticated request to a target.
 pub struct Call {
@@ -18,6 +22,8 @@ pub struct Call {
     pub accepts_json: bool,
     pub accepts_events: bool,
     pub keep_alive: Duration,
+    /// Counts a large body for as long as the request holds it.
+    pub share: Option<Share>,
 }
 
 impl Call {
@@ -32,7 +38,7 @@ impl Call {
         }
         // A client that names neither is served as if it had named both.
         let (accepts_json, accepts_events) = (json || !events, events || !json);
-        Self { head, caller, target, accepts_json, accepts_events, keep_alive }
+        Self { head, caller, target, accepts_json, accepts_events, keep_alive, share: None }
     }
 
     pub fn header(&self, name: impl header::AsHeaderName) -> Option<&str> {
@@ -57,15 +63,22 @@ impl Call {
 
 /// Reads the messages in a body.
 pub async fn read(
-    head: &Parts,
+    call: &mut Call,
     mut body: Incoming,
-    limit: Size,
+    allowances: &Allowances,
     patience: Duration,
 ) -> Result<Packet, Rejection> {
+    let limit = allowances.largest;
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     let mut whole = BytesMut::new();
     while declared.max(whole.len()) <= limit.bytes() {
+        if call.share.is_none() && declared.max(whole.len()) > SMALL {
+            let most = if declared > 0 { declared } else { limit.bytes() };
+            call.share =
+                Box::pin(wait_for_room(allowances.of(&call.caller), most, patience)).await?;
+        }
         let Some(chunk) = next_chunk(&mut body, patience).await? else {
+            call.share.iter_mut().for_each(|share| share.shrink_to(whole.len()));
             return Ok(Packet::parse_input(whole.freeze())?);
         };
         if whole.is_empty() && body.is_end_stream() && chunk.len() <= limit.bytes() {
@@ -75,16 +88,30 @@ pub async fn read(
         whole.extend_from_slice(&chunk);
     }
     // A client that is still sending would see a reset in place of the reason.
-    let is_sending = !whole.is_empty() || !head.headers.contains_key(header::EXPECT);
-    drop(whole);
-    let mut allowance = if is_sending { limit.bytes().max(16 << 20) * 4 } else { 0 };
-    while allowance > 0
+    let is_sending = !whole.is_empty() || !call.head.headers.contains_key(header::EXPECT);
+    drop((whole, call.share.take()));
+    let mut to_discard = if is_sending { limit.bytes().max(16 << 20) * 4 } else { 0 };
+    while to_discard > 0
         && let Ok(Some(chunk)) = next_chunk(&mut body, patience).await
     {
-        allowance = allowance.saturating_sub(chunk.len());
+        to_discard = to_discard.saturating_sub(chunk.len());
     }
     let cause = format!("the body is larger than the limit of {limit} (max_message_size)");
     Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, cause))
+}
+
+async fn wait_for_room(
+    allowance: Allowance,
+    bytes: usize,
+    patience: Duration,
+) -> Result<Option<Share>, Rejection> {
+    timeout(patience, allowance.take(bytes)).await.map_err(|_| {
+        let cause = format!(
+            "this client's other large requests take up {LARGEST_AT_ONCE} times \
+             `max_message_size`: send fewer at once"
+        );
+        Rejection::new(StatusCode::SERVICE_UNAVAILABLE, cause)
+    })
 }
 
 async fn next_chunk(body: &mut Incoming, patience: Duration) -> Result<Option<Bytes>, Rejection> {

@@ -14,14 +14,16 @@ use url::Url;
 
 use super::{
     events::Event,
-    reply::{self, Rejection, Response},
+    rejection::Rejection,
+    reply::{self, Response},
     request::Call,
     table::Table,
 };
 use crate::{
     message::{Batches, Packet},
     router::Router,
-    session::{Control, Era, Session, queue},
+    session::{Control, End, Era, Session, queue},
+    wait::to_the_end,
 };
 
 pub struct SseSessions {
@@ -35,6 +37,7 @@ struct Inlet {
     input: queue::Sender,
     control: Control,
     batches: Mutex<Batches>,
+    batching: Arc<tokio::sync::Mutex<()>>,
     /// Batches that a cancellation completed.
     completed: mpsc::Sender<Bytes>,
 }
@@ -59,8 +62,14 @@ impl SseSessions {
         let Session { input, mut output, control } =
             self.router.open(call.caller.clone(), call.target.clone(), Era::Any).await?;
         let (completed, mut batches) = mpsc::channel(1);
-        let inlet = Inlet { input, control: control.clone(), batches: Mutex::default(), completed };
-        let inlet = Arc::new(inlet);
+        let (gathering, batching) = Default::default();
+        let inlet = Arc::new(Inlet {
+            input,
+            control: control.clone(),
+            batches: gathering,
+            batching,
+            completed,
+        });
         let id = self.sessions.insert(&call, control.clone(), inlet.clone());
         let endpoint = format!("{}{}?session={id}", self.prefix, call.head.uri.path());
         let attending = (control.hold(), Registration(self.clone(), id));
@@ -85,18 +94,36 @@ impl SseSessions {
     pub async fn post(&self, call: Call, packet: Packet) -> Result<Response, Rejection> {
         // A 405 is what makes a client that tried Streamable HTTP here fall back to this transport.
         let id = call.query("session").ok_or_else(|| {
-            Rejection::method_not_allowed("GET this URL, and POST to the endpoint that it names")
+            Rejection::method_not_allowed(
+                "GET, OPTIONS",
+                "GET this URL, and POST to the endpoint that it names",
+            )
         })?;
         let inlet = self.sessions.get(&call, &id)?;
-        let completed = inlet.batches.lock().expect(&packet);
+        let sent = if packet.batch {
+            // Its replies wait for all of its requests, so a POST that is dropped must not cut it.
+            // Taking turns leaves at most one batch in memory that no connection accounts for.
+            let turn = inlet.batching.clone().lock_owned().await;
+            to_the_end(async move { (inlet.send(packet).await, turn).0 }).await
+        } else {
+            inlet.send(packet).await
+        };
+        sent.map_err(|end| Rejection::session_ended(&end))?;
+        Ok(reply::empty(StatusCode::ACCEPTED))
+    }
+}
+
+impl Inlet {
+    async fn send(&self, packet: Packet) -> Result<(), End> {
+        let completed = self.batches.lock().expect(&packet);
         for message in packet.messages {
-            if inlet.input.send(message).await.is_err() {
-                return Err(Rejection::session_ended(&inlet.control.ended().await));
+            if self.input.send(message).await.is_err() {
+                return Err(self.control.ended().await);
             }
         }
         for batch in completed {
-            drop(inlet.completed.send(batch).await);
+            drop(self.completed.send(batch).await);
         }
-        Ok(reply::empty(StatusCode::ACCEPTED))
+        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use http::StatusCode;
 use parking_lot::Mutex;
 
-use super::{reply::Rejection, request::Call};
+use super::{rejection::Rejection, request::Call};
 use crate::{
     access::Caller,
     name::Target,

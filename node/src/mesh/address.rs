@@ -4,41 +4,11 @@ use std::net::IpAddr;
 
 use libp2p::{Multiaddr, PeerId, multiaddr::Protocol};
 
+pub use crate::config::Route;
+
 /// How many addresses one node may have.
 pub const MAX_ADDRESSES: usize = 24;
 const MAX_BYTES: usize = 320;
-
-/// The ways to reach a node, best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Route {
-    Quic,
-    Tcp,
-    Relayed,
-}
-
-impl Route {
-    /// `None` unless it is a host with a QUIC or TCP port, perhaps as the address of a relay.
-    pub fn of(address: &Multiaddr) -> Option<Self> {
-        use Protocol::{Dns, Dns4, Dns6, Ip4, Ip6, P2p, P2pCircuit, QuicV1, Tcp, Udp};
-        let parts: Vec<_> = address.iter().collect();
-        let (host, rest) = parts.split_first()?;
-        let in_name = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        match host {
-            Ip4(_) | Ip6(_) => {}
-            Dns(name) | Dns4(name) | Dns6(name)
-                if !name.is_empty() && name.bytes().all(in_name) => {}
-            _ => return None,
-        }
-        match rest {
-            [Udp(_), QuicV1] => Some(Self::Quic),
-            [Tcp(_)] => Some(Self::Tcp),
-            [Udp(_), QuicV1, P2p(_), P2pCircuit] | [Tcp(_), P2p(_), P2pCircuit] => {
-                Some(Self::Relayed)
-            }
-            _ => None,
-        }
-    }
-}
 
 pub fn encode(addresses: &[Multiaddr]) -> Vec<bytes::Bytes> {
     addresses.iter().map(|address| address.to_vec().into()).collect()

@@ -45,7 +45,7 @@ pub struct Entry {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("its catalogue has more than {MAX_SERVICES} services or {MAX_BYTES} bytes")]
+#[error("its catalogue has more than {MAX_SERVICES} services or {} bytes", 2 * MAX_BYTES)]
 pub struct TooLarge;
 
 impl Catalogue {
@@ -82,6 +82,7 @@ impl Entry {
         };
         let revisions = service.revisions.iter().take(MAX_REVISIONS);
         let offer = Offer {
+            unlisted: false,
             server: text::plain(&service.server, MAX_NAME),
             revisions: revisions.map(|revision| text::plain(revision, 32)).collect(),
             tools: service

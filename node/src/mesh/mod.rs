@@ -41,8 +41,9 @@ use crate::{
     name::{Name, Target},
     service::{Listing, Registry},
     session::{Era, Refusal, RefusalKind, Session},
-    store::{self, ChangeError},
+    store::ChangeError,
     telemetry::Telemetry,
+    wait,
 };
 
 /// How long a revocation waits for connected partners to hear of it.
@@ -65,7 +66,7 @@ impl Mesh {
         telemetry: Arc<Telemetry>,
     ) -> anyhow::Result<Self> {
         let key_file = config.mesh.key_file.clone().unwrap_or_else(|| home.join(identity::FILE));
-        let key = store::blocking(move || identity::load_or_create(&key_file)).await?;
+        let key = wait::blocking(move || identity::load_or_create(&key_file)).await?;
         let remotes = Remotes::new(access.watch(), config.node.stall_timeout.get());
         let (network, unstarted) = Network::new(remotes.clone());
         let context = Arc::new(Context {

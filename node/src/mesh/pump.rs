@@ -203,7 +203,8 @@ fn read_message(frame: MeshFrame, from_client: bool) -> Result<Message, String> 
         true => message.check_input().map(|()| message),
         false => Ok(message),
     });
-    let mut message = parsed.map_err(|error| format!("a partner's frame was refused: {error}"))?;
+    let message = parsed.map_err(|error| format!("a partner's frame was refused: {error}"))?;
+    let mut message = message.undelivered(frame.undelivered && !from_client);
     let context = frame.traceparent;
     if context.len() == 55 && context.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-') {
         message.set_traceparent(Some(context.into()));
@@ -227,7 +228,8 @@ fn gather(
 
 fn frame(message: Message) -> MeshFrame {
     let traceparent = message.traceparent().map(ToString::to_string).unwrap_or_default();
-    MeshFrame { message: message.into_bytes(), traceparent, ..MeshFrame::default() }
+    let undelivered = message.is_undelivered();
+    MeshFrame { message: message.into_bytes(), traceparent, undelivered, ..MeshFrame::default() }
 }
 
 fn end_frame(end: &End) -> MeshFrame {

@@ -145,8 +145,7 @@ impl Remote {
 
     /// Whether it belongs to a partner of which `holds` is true.
     pub fn is_partner_with(&self, holds: impl FnOnce(&Partner) -> bool) -> bool {
-        let state = self.access.borrow();
-        state.partner_of(&self.id).and_then(|name| state.partners.get(name)).is_some_and(holds)
+        self.access.borrow().partner_with(&self.id).is_some_and(holds)
     }
 
     pub fn is_partner(&self) -> bool {

@@ -101,6 +101,7 @@ fn frames() -> impl Strategy<Value = Vec<MeshFrame>> {
                 .to_vec()
                 .into(),
             traceparent,
+            undelivered: start % 2 == 0,
             input_finished,
             end: end.map(|(reason, message)| MeshEnd { reason, message }),
         },

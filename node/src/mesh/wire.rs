@@ -18,6 +18,8 @@ const ON_TRUST: usize = 256 * 1024;
 const GATHER: usize = 64 * 1024;
 /// What a frame may hold beside its message.
 const FRAME_OVERHEAD: usize = 4096;
+/// What the sender's own id and progress token can add to a request that was within the limit.
+const MAPPED_IDS: usize = 40;
 /// A varint of this many bytes holds any length that a limit allows.
 const MAX_PREFIX: usize = 5;
 
@@ -60,7 +62,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         let bytes = self.next(limit + FRAME_OVERHEAD).await?;
         let length = bytes.len();
         let mut frame: MeshFrame = prost::Message::decode(bytes)?;
-        if frame.message.len() > limit {
+        if frame.message.len() > limit + MAPPED_IDS {
             return Err(WireError::TooLarge(limit));
         }
         // Queues charge for the message alone, so it must not keep a padded frame in memory.

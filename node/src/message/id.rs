@@ -1,4 +1,4 @@
-//! Request ids, and a table of the requests that wait for a reply.
+//! Request ids, and matching a reply to the request that it answers.
 
 use std::{collections::HashMap, fmt};
 

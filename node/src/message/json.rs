@@ -279,14 +279,28 @@ impl<'a> Raw<'a> {
     pub fn get(self, name: &str) -> Option<Self> {
         let mut found = None;
         self.for_each_member(|key, value| {
-            if key.as_str().as_deref() == Some(name) {
+            // An escape only makes a key longer, and decoding one is slow.
+            if key.bytes.len() >= name.len() + 2 && key.as_str().as_deref() == Some(name) {
                 found = Some(value);
             }
         });
         found
     }
 
-    /// The elements of an array.
+    /// Calls `element` with each element of an array. Anything else has none.
+    pub fn for_each_element(self, mut element: impl FnMut(Self)) {
+        let _not_an_array = Scanner::new(self.bytes).array(|scanner| {
+            element(self.slice(scanner.value()?));
+            Ok(())
+        });
+    }
+
+    /// The value as a tree, which can take a hundred times its bytes. `None` past `limit` bytes.
+    pub fn to_value(self, limit: usize) -> Option<serde_json::Value> {
+        serde_json::from_slice(Some(self.bytes).filter(|json| json.len() <= limit)?).ok()
+    }
+
+    /// The elements of an array that is known to be short.
     pub fn elements(self) -> Result<Vec<Self>, Invalid> {
         let mut elements = Vec::new();
         let mut scanner = Scanner::new(self.bytes);
@@ -299,15 +313,34 @@ impl<'a> Raw<'a> {
     }
 }
 
+/// An array or an object that is being written.
+pub struct Enclosure {
+    json: Vec<u8>,
+    close: u8,
+}
+
+impl Enclosure {
+    pub fn new(&[open, close]: &[u8; 2]) -> Self {
+        Self { json: vec![open], close }
+    }
+
+    /// Adds the item that `parts` make up.
+    pub fn push(&mut self, parts: &[&[u8]]) {
+        if self.json.len() > 1 {
+            self.json.push(b',');
+        }
+        parts.iter().for_each(|part| self.json.extend_from_slice(part));
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.json.push(self.close);
+        self.json
+    }
+}
+
 /// `items`, separated by commas, between a pair of brackets.
 pub fn enclose<T: AsRef<[u8]>>(brackets: &[u8; 2], items: impl IntoIterator<Item = T>) -> Vec<u8> {
-    let mut json = vec![brackets[0]];
-    for item in items {
-        if json.len() > 1 {
-            json.push(b',');
-        }
-        json.extend_from_slice(item.as_ref());
-    }
-    json.push(brackets[1]);
-    json
+    let mut json = Enclosure::new(brackets);
+    items.into_iter().for_each(|item| json.push(&[item.as_ref()]));
+    json.finish()
 }

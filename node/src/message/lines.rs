@@ -3,7 +3,10 @@
 use std::io;
 
 use bytes::{Bytes, BytesMut};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    task::coop::consume_budget,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LineError {
@@ -31,6 +34,8 @@ impl<R: AsyncRead + Unpin> Lines<R> {
 
     /// The next line, without its line feed. The last line needs none. Cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Bytes>, LineError> {
+        // One read can hold thousands of lines, and a flood must not keep the thread.
+        consume_budget().await;
         loop {
             let found = memchr::memchr(b'\n', &self.buffer[self.searched..]);
             self.searched = found.map_or(self.buffer.len(), |at| self.searched + at);

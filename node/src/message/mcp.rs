@@ -1,5 +1,9 @@
 //! The names and numbers of MCP that the node acts on.
 
+use http::HeaderName;
+
+pub const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
+
 pub const INITIALIZE: &str = "initialize";
 pub const INITIALIZED: &str = "notifications/initialized";
 pub const PING: &str = "ping";
@@ -15,6 +19,11 @@ pub const LOG: &str = "notifications/message";
 pub const SESSION_REVISIONS: [&str; 4] = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"];
 /// The revision in which each request stands alone.
 pub const SESSIONLESS_REVISION: &str = "2026-07-28";
+
+/// Revisions are dates, so later ones compare as greater.
+pub fn is_sessionless(revision: &str) -> bool {
+    revision >= SESSIONLESS_REVISION
+}
 
 /// Keys of `_meta`.
 pub mod meta {
@@ -44,7 +53,6 @@ pub mod code {
     pub const SESSION_ENDED: i32 = for_status(404);
     pub const OVER_QUOTA: i32 = for_status(429);
     pub const BACKEND_FAILED: i32 = for_status(502);
-    /// The request never reached the server, so another session may take it.
     pub const DRAINING: i32 = for_status(503);
     pub const TIMED_OUT: i32 = for_status(504);
 }

@@ -43,6 +43,8 @@ pub struct Message {
     kind: Kind,
     /// Travels beside the message, because the message itself is never edited for tracing.
     traceparent: Option<Arc<str>>,
+    /// Beside the message too, because a server can write any error code.
+    undelivered: bool,
 }
 
 /// What one body, line or event held.
@@ -99,7 +101,7 @@ impl Message {
             line.iter_mut().filter(|b| matches!(b, b'\n' | b'\r')).for_each(|b| *b = b' ');
             bytes = line.freeze();
         }
-        Ok(Self { bytes, envelope, kind, traceparent: None })
+        Ok(Self { bytes, envelope, kind, traceparent: None, undelivered: false })
     }
 
     /// The checks that a client's message must pass and a server's need not.
@@ -126,8 +128,17 @@ impl Message {
 
     /// A reply whose result keeps the bytes that a server wrote.
     pub fn success_raw(id: &Id, result: &[u8]) -> Result<Self, ParseError> {
-        let start = format!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#);
-        Self::parse([start.as_bytes(), result, b"}"].concat().into())
+        Self::reply_raw(id, "result", result)
+    }
+
+    /// The same for an error.
+    pub fn failure_raw(id: &Id, error: &[u8]) -> Result<Self, ParseError> {
+        Self::reply_raw(id, "error", error)
+    }
+
+    fn reply_raw(id: &Id, member: &str, value: &[u8]) -> Result<Self, ParseError> {
+        let start = format!(r#"{{"jsonrpc":"2.0","id":{id},"{member}":"#);
+        Self::parse([start.as_bytes(), value, b"}"].concat().into())
     }
 
     pub fn failure(id: Option<&Id>, code: i32, message: &str) -> Self {
@@ -165,7 +176,22 @@ impl Message {
             kept = span.end;
         }
         bytes.extend_from_slice(&self.bytes[kept..]);
-        Ok(Self { traceparent: self.traceparent.clone(), ..Self::parse(bytes.into())? })
+        let (traceparent, undelivered) = (self.traceparent.clone(), self.undelivered);
+        Ok(Self { traceparent, undelivered, ..Self::parse(bytes.into())? })
+    }
+
+    /// The same message, which keeps `guard` until the last copy of its bytes is dropped.
+    pub fn holding(self, guard: impl Send + 'static) -> Self {
+        struct Guarded<G> {
+            bytes: Bytes,
+            _guard: G,
+        }
+        impl<G> AsRef<[u8]> for Guarded<G> {
+            fn as_ref(&self) -> &[u8] {
+                &self.bytes
+            }
+        }
+        Self { bytes: Bytes::from_owner(Guarded { bytes: self.bytes, _guard: guard }), ..self }
     }
 
     pub fn bytes(&self) -> &Bytes {
@@ -267,6 +293,15 @@ impl Message {
     /// Whether parsers could disagree on the id, method or tool: `Name` beside `name`, say.
     pub fn is_ambiguous(&self) -> bool {
         self.envelope.ambiguous
+    }
+
+    /// Whether this is a node's error for a request that no server saw, and so may be sent again.
+    pub fn is_undelivered(&self) -> bool {
+        self.undelivered
+    }
+
+    pub fn undelivered(self, undelivered: bool) -> Self {
+        Self { undelivered, ..self }
     }
 
     /// The W3C trace context that travels beside the message.

@@ -9,34 +9,43 @@ use super::{Message, json::Raw, mcp::meta, mirror::Param};
 
 const MAX_TOOLS: usize = 10_000;
 const MAX_PAGES: usize = 1000;
-/// More headers than a server would accept in one request.
-const MAX_PARAMS: usize = 100;
+/// Of a client's description of itself, when it is repeated for a listing.
+const MAX_META: usize = 32 << 10;
+const MAX_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
-pub struct KnownSchemas(Mutex<HashMap<String, Arc<[Param]>>>);
+pub struct KnownSchemas(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    tools: HashMap<String, Arc<[Param]>>,
+    bytes: usize,
+}
 
 impl KnownSchemas {
     /// `None` if the tool has not been listed.
     pub fn get(&self, tool: &str) -> Option<Arc<[Param]>> {
-        self.0.lock().get(tool).cloned()
+        self.0.lock().tools.get(tool).cloned()
     }
 
-    /// Takes in one tool's definition.
+    /// Takes in one tool's definition, if there is room to keep it.
     pub fn insert(&self, tool: Raw) -> Option<Arc<[Param]>> {
         let name = tool.get("name")?.as_str()?;
-        let params: Arc<[_]> = Param::of_tool(tool).into_iter().take(MAX_PARAMS).collect();
+        let params: Arc<[_]> = Param::of_tool(tool).into();
+        let size = |params: &[Param]| name.len() + params.iter().map(Param::size).sum::<usize>();
         let mut known = self.0.lock();
-        if known.len() < MAX_TOOLS || known.contains_key(&*name) {
-            known.insert(name.into_owned(), params.clone());
+        known.bytes -= known.tools.remove(&*name).map_or(0, |old| size(&old));
+        if known.tools.len() < MAX_TOOLS && known.bytes + size(&params) <= MAX_BYTES {
+            known.bytes += size(&params);
+            known.tools.insert(name.into_owned(), params.clone());
         }
         Some(params)
     }
 
     /// Takes in a page of `tools/list`.
     pub fn learn(&self, page: &Message) {
-        let tools = page.result().and_then(|result| result.get("tools")?.elements().ok());
-        for tool in tools.into_iter().flatten() {
-            self.insert(tool);
+        if let Some(tools) = page.result().and_then(|result| result.get("tools")) {
+            tools.for_each_element(|tool| drop(self.insert(tool)));
         }
     }
 
@@ -46,9 +55,7 @@ impl KnownSchemas {
     where
         F: Future<Output = Option<Message>>,
     {
-        let copy = |key: &'static str| {
-            Some((key, serde_json::from_slice::<Value>(request.meta(key)?.bytes()).ok()?))
-        };
+        let copy = |key: &'static str| Some((key, request.meta(key)?.to_value(MAX_META)?));
         let keys = [meta::VERSION, meta::CAPABILITIES, meta::CLIENT_INFO];
         let mut params = json!({ "_meta": Value::from_iter(keys.into_iter().filter_map(copy)) });
         for _ in 0..MAX_PAGES {

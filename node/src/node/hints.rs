@@ -9,8 +9,9 @@ pub fn print(options: &Options, http_url: &str) {
     if !options.demo && !io::stderr().is_terminal() {
         return;
     }
-    let program = std::env::args().next().unwrap_or_else(|| "slotmesh".into());
-    let cli = match std::env::args().any(|argument| argument.starts_with("--home")) {
+    let mut arguments = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+    let program = arguments.next().unwrap_or_else(|| "slotmesh".into());
+    let cli = match arguments.any(|argument| argument.starts_with("--home")) {
         true => format!("{program} --home {}", options.home.display()),
         false => program,
     };

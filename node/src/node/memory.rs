@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::{sync::watch, time::sleep};
 
-use crate::{process, store::blocking};
+use crate::{process, wait::blocking};
 
 /// Lets closing sessions finish, and keeps steady churn from trimming often.
 const SETTLE: Duration = Duration::from_secs(2);

@@ -116,15 +116,15 @@ async fn serve(
         let handler = move |request| ingress::serve_metrics(router.clone(), request);
         listeners.spawn(metrics.serve(handler, close.clone()));
     }
-    let parts = admin::Parts {
-        router: router.clone(),
-        reloader: reloader.clone(),
-        page,
-        http_url: http_url.clone(),
-        http_address,
+    let base = http_url.clone();
+    let about_http = admin::Http {
+        url: http_url.clone(),
+        address: http_address,
         no_auth: options.no_auth,
+        page_link: Box::new(move || page.link(&base)),
     };
-    let admin = admin::serve(home, parts, &config.admin).await?;
+    let admin =
+        admin::serve(home, router.clone(), reloader.clone(), about_http, &config.admin).await?;
 
     info!(%http_url, peer_id = %router.mesh.peer_id(), "node is ready");
     hints::print(options, &http_url);

@@ -87,7 +87,8 @@ pub fn apply(mark: u64) {
     let _ = process::setrlimit(Resource::Locks, Rlimit { current: Some(mark), maximum });
 }
 
-/// Sends SIGTERM, then SIGKILL until nothing is found. Blocks, and returns how many there were.
+/// Sends SIGTERM, then SIGKILL until nothing is found or what is left seems stuck in the kernel,
+/// where it runs no more of its own code. Blocks, and returns how many there were.
 pub fn end_all(find: impl Fn() -> Vec<Process>) -> usize {
     let mut left = find();
     let (start, found, mut killed) = (Instant::now(), left.len(), None);

@@ -4,6 +4,7 @@
 //! say to each other. `docs/containment.md` describes the whole.
 
 mod inspect;
+mod life;
 mod link;
 mod logs;
 mod mark;
@@ -17,7 +18,7 @@ mod tree;
 use std::{
     collections::{BTreeMap, VecDeque},
     io,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -33,19 +34,20 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 pub use self::{
     inspect::{Anomaly, Capacity, leftovers},
+    life::StartError,
     logs::LogLine,
     procfs::{Usage, is_running, own_usage},
     supervisor::{check_containment, supervise_if_asked},
     sys::{return_free_memory, return_large_allocations},
-    tree::{Pipes, StartError, Tree},
+    tree::{Pipes, Tree, TreeView},
 };
-use self::{logs::Log, mark::Marks, tree::Shared};
+use self::{logs::Log, mark::Marks, plan::Setting, tree::Shared};
 use crate::{
     config::ServiceSpec,
     name::Name,
     session::{EndReason, SessionId},
-    store::blocking,
     telemetry::Telemetry,
+    wait::blocking,
 };
 
 /// How long a tree gets after its input closes, and again after SIGTERM.
@@ -56,12 +58,8 @@ const RECENT_EXITS: usize = 50;
 
 /// Every process tree of the node.
 pub struct Processes {
-    home: PathBuf,
-    marks: Marks,
+    setting: Setting,
     scans: mark::Scans,
-    /// The soft limit that the node was started with, which servers get back: some loop over every
-    /// possible descriptor, or use `select`.
-    descriptor_limit: Option<u64>,
     telemetry: Arc<Telemetry>,
     state: Mutex<State>,
     spawns: Semaphore,
@@ -77,18 +75,6 @@ struct State {
     last_serial: u32,
     logs: BTreeMap<Name, Arc<Log>>,
     exits: VecDeque<Exit>,
-}
-
-#[derive(Clone, Debug)]
-pub struct TreeView {
-    pub service: Name,
-    /// `None` for a spare.
-    pub session: Option<SessionId>,
-    pub ending: bool,
-    /// The server's, not its supervisor's.
-    pub pid: u32,
-    pub age: Duration,
-    pub usage: Usage,
 }
 
 #[derive(Clone, Debug)]
@@ -116,10 +102,12 @@ impl Processes {
         let reaped = Arc::<Notify>::default();
         let reaper = tokio::spawn(reap(signal(SignalKind::child())?, reaped.clone()));
         Ok(Arc::new(Self {
-            home: home.canonicalize()?,
-            marks,
+            setting: Setting {
+                home: home.canonicalize()?,
+                marks,
+                descriptor_limit: raise_descriptor_limit(),
+            },
             scans: mark::Scans::default(),
-            descriptor_limit: raise_descriptor_limit(),
             telemetry,
             state: Mutex::default(),
             spawns: Semaphore::new(SPAWNS_AT_ONCE),
@@ -147,7 +135,7 @@ impl Processes {
             shared
         };
         let (started, result) = oneshot::channel();
-        self.tasks.spawn(tree::run(self.clone(), shared, Box::new(spec.clone()), started));
+        self.tasks.spawn(life::run(self.clone(), shared, Box::new(spec.clone()), started));
         result.await.unwrap_or_else(|_| Err(StartError::new("the node is stopping")))
     }
 
@@ -164,7 +152,7 @@ impl Processes {
     /// Where the kernel's account of the node's processes differs from the node's own.
     pub async fn inspect(self: &Arc<Self>) -> Vec<Anomaly> {
         let this = self.clone();
-        blocking(move || inspect::anomalies(this.marks, || this.trees())).await
+        blocking(move || inspect::anomalies(this.setting.marks, || this.trees())).await
     }
 
     /// Newest first.
@@ -226,7 +214,7 @@ impl Processes {
 }
 
 /// Reaps supervisors, and whatever else comes to a subreaper or to PID 1. Nothing else in the node
-/// may wait for a child.
+/// may reap a child.
 async fn reap(mut exits: Signal, reaped: Arc<Notify>) {
     loop {
         while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {}

@@ -1,9 +1,9 @@
 //! Decides what a server starts with: its environment and the sizes of its pipes.
 
-use std::{env, ffi::OsString};
+use std::{env, ffi::OsString, path::PathBuf};
 
-use super::{Processes, StartError, link::Plan, mask::Mask, tree::Shared};
-use crate::config::ServiceSpec;
+use super::{link::Plan, mark::Marks, mask::Mask};
+use crate::config::{Invalid, ServiceSpec};
 
 /// Variables that a server inherits, beside `LC_*` and the proxy settings. None holds a secret.
 const INHERITED: &[&str] = &[
@@ -30,6 +30,15 @@ const INHERITED: &[&str] = &[
 /// Inherited in either case. A proxy's URL may hold a password.
 const PROXIES: &[&str] = &["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
 
+/// What is the same for all of a node's servers.
+pub struct Setting {
+    pub home: PathBuf,
+    pub marks: Marks,
+    /// The soft limit that the node was started with, which servers get back: some loop over every
+    /// possible descriptor, or use `select`.
+    pub descriptor_limit: Option<u64>,
+}
+
 fn is_public(key: &str) -> bool {
     INHERITED.contains(&key) || key.starts_with("LC_")
 }
@@ -49,21 +58,27 @@ pub fn mask(spec: &ServiceSpec) -> Mask {
 }
 
 /// Blocks on the disk, to find the executable.
-pub fn plan(processes: &Processes, tree: &Shared, spec: &ServiceSpec) -> Result<Plan, StartError> {
+pub fn plan(
+    node: &Setting,
+    spec: &ServiceSpec,
+    serial: u32,
+    trees: usize,
+    mask: &Mask,
+) -> Result<Plan, Invalid> {
     Ok(Plan {
-        executable: spec.executable().map_err(StartError::new)?.into(),
+        executable: spec.executable()?.into(),
         command: spec.command.clone(),
         inherited: inherited().collect(),
         env: spec.env.iter().map(|(key, value)| (key.clone(), value.expose().into())).collect(),
         cwd: spec.cwd.clone(),
         user: spec.user.clone(),
         sandbox: spec.sandbox.clone(),
-        home: processes.home.clone().into(),
+        home: node.home.clone().into(),
         max_memory: spec.max_memory.map(|size| size.0),
-        descriptor_limit: processes.descriptor_limit,
-        mark: processes.marks.for_tree(tree.serial),
-        mask: tree.mask.clone(),
-        pipe_sizes: pipe_sizes(tree.rank),
+        descriptor_limit: node.descriptor_limit,
+        mark: node.marks.for_tree(serial),
+        mask: mask.clone(),
+        pipe_sizes: pipe_sizes(trees),
     })
 }
 

@@ -18,8 +18,7 @@ use crate::{
 pub struct Member {
     /// `None` for a spare.
     pub id: Option<SessionId>,
-    /// `session`, `probe`, `bridge`, `spare` or `ending`.
-    pub role: &'static str,
+    pub role: Standing,
     pub target: Target,
     pub caller: Option<Caller>,
     pub age: Duration,
@@ -28,6 +27,24 @@ pub struct Member {
     /// `None`, like `usage`, when the server is not a process of this node.
     pub pid: Option<u32>,
     pub usage: Option<Usage>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    Live(Role),
+    Spare,
+    /// A tree whose session is over.
+    Ending,
+}
+
+impl Standing {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Live(role) => role.label(),
+            Self::Spare => "spare",
+            Self::Ending => "ending",
+        }
+    }
 }
 
 /// Sorted by target, then oldest session first, then the spares.
@@ -50,7 +67,7 @@ impl Member {
     fn of_session(session: SessionView) -> Self {
         Self {
             id: Some(session.id),
-            role: session.role.label(),
+            role: Standing::Live(session.role),
             target: session.target,
             caller: Some(session.caller),
             age: session.age,
@@ -64,7 +81,7 @@ impl Member {
     fn of_tree(tree: TreeView, session: Option<SessionView>) -> Self {
         let member = session.map(Self::of_session).unwrap_or_else(|| Self {
             id: tree.session,
-            role: if tree.session.is_some() { "ending" } else { "spare" },
+            role: if tree.session.is_some() { Standing::Ending } else { Standing::Spare },
             target: Target::local(tree.service),
             caller: None,
             age: tree.age,
@@ -73,7 +90,7 @@ impl Member {
             pid: None,
             usage: None,
         });
-        let role = if tree.ending { "ending" } else { member.role };
+        let role = if tree.ending { Standing::Ending } else { member.role };
         Self { role, pid: Some(tree.pid), usage: Some(tree.usage), ..member }
     }
 }
@@ -98,7 +115,7 @@ impl Totals {
     }
 
     pub fn add(&mut self, member: &Member) {
-        self.sessions += u64::from(member.role == Role::Session.label());
+        self.sessions += u64::from(member.role == Standing::Live(Role::Session));
         if let Some(usage) = &member.usage {
             self.trees += 1;
             self.processes += u64::from(usage.processes);

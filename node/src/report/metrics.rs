@@ -10,13 +10,13 @@ use crate::{
     process,
     router::Router,
     service::{Health, ServiceView},
-    store,
     telemetry::exposition::{Exposition, Labels},
+    wait,
 };
 
 pub async fn metrics(router: &Router) -> String {
     let members = fleet(router).await;
-    let own = store::blocking(process::own_usage).await;
+    let own = wait::blocking(process::own_usage).await;
     let services = router.registry.list();
 
     let mut out = Exposition::default();
@@ -30,7 +30,7 @@ pub async fn metrics(router: &Router) -> String {
     expose_pools(&mut out, &services);
     expose_fleet(&mut out, &services, &members);
     expose_partners(&mut out, &router.mesh.partners());
-    router.telemetry.expose(&mut out, services.iter().map(|service| &service.name));
+    router.telemetry.expose(&mut out);
     out.finish()
 }
 

@@ -7,7 +7,7 @@ mod metrics;
 mod overview;
 
 pub use self::{
-    fleet::{Member, fleet},
+    fleet::{Member, Standing, fleet},
     metrics::metrics,
     overview::overview,
 };

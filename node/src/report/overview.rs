@@ -1,6 +1,6 @@
 //! What the status page shows, as JSON. `view.js` declares the same shape; nothing else reads it.
 
-use std::{cmp::Reverse, time::SystemTime};
+use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ use crate::{
     process::{self, Exit},
     router::Router,
     service::{Health, Listing, ServiceView},
-    store, text,
+    text, wait,
 };
 
 const MAX_MEMBERS: usize = 200;
@@ -23,7 +23,7 @@ const MAX_TEXT: usize = 300;
 
 pub async fn overview(router: &Router) -> Value {
     let members = fleet(router).await;
-    let own = store::blocking(process::own_usage).await;
+    let own = wait::blocking(process::own_usage).await;
     let by_target = Totals::by_target(&members);
     let mut all = Totals::default();
     members.iter().for_each(|member| all.add(member));
@@ -34,8 +34,7 @@ pub async fn overview(router: &Router) -> Value {
     });
     let catalogue = router.mesh.catalogue();
     let partners = router.mesh.partners().into_iter().map(|view| partner(&view, &catalogue));
-    let mut exits = router.processes.recent_exits();
-    exits.sort_by_key(|exit| Reverse(exit.at));
+    let exits = router.processes.recent_exits();
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "peer": router.mesh.peer_id().to_string(),
@@ -91,7 +90,7 @@ fn partner(view: &PartnerView, catalogue: &[Listing]) -> Value {
 fn member(member: &Member) -> Value {
     json!({
         "id": member.id.map(|id| id.0),
-        "role": member.role,
+        "role": member.role.label(),
         "service": member.target.to_string(),
         "caller": member.caller.as_ref().map(ToString::to_string),
         "pid": member.pid,

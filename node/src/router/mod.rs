@@ -9,7 +9,7 @@ use crate::{
     mesh::Mesh,
     name::Target,
     process::Processes,
-    service::{Listing, Registry, Role, ServiceView, Terms},
+    service::{Listing, Registry, Role, ServiceView, Terms, conduct},
     session::{self, Era, Refusal, RefusalKind, Session},
     telemetry::Telemetry,
 };
@@ -61,11 +61,11 @@ impl Router {
             let entry = sessions.enter(permit.clone(), Role::Session, Some(HUB_SESSIONS))?;
             let (session, backend) = session::pipe();
             sessions.spawn(hub::serve(self.clone(), permit.caller().clone(), backend));
-            Ok(entry.conduct(session, Terms::idle_after(HUB_IDLE_TIMEOUT)))
+            Ok(conduct(entry, session, Terms::idle_after(HUB_IDLE_TIMEOUT)))
         } else if permit.target().partner.is_some() {
             let entry = sessions.enter(permit.clone(), Role::Session, None)?;
             let (session, idle_timeout) = self.mesh.open(&permit, era).await?;
-            Ok(entry.conduct(session, Terms::idle_after(idle_timeout)))
+            Ok(conduct(entry, session, Terms::idle_after(idle_timeout)))
         } else {
             self.registry.try_open(permit, era).await
         }

@@ -204,13 +204,16 @@ impl Command {
 }
 
 async fn pass_on(line: Bytes, tree: &Tree, output: &queue::Sender) {
+    if line.trim_ascii().is_empty() {
+        return;
+    }
     let messages = match Packet::parse(line.slice_ref(without_colour(&line))) {
         Ok(packet) => packet.messages,
         Err(error) => {
             let reply = error.in_place_of_reply();
             if reply.is_some() {
                 tree.note(error.to_string());
-            } else if !line.trim_ascii().is_empty() {
+            } else {
                 tree.note(&line);
             }
             reply.into_iter().collect()

@@ -5,7 +5,7 @@ use crate::{
     config::Scope,
     message::{
         Id, Kind, Message,
-        json::{Raw, enclose},
+        json::{Enclosure, Raw},
         mcp::{self, code},
     },
     text,
@@ -30,6 +30,9 @@ const BASIC_NOTIFICATIONS: [&str; 5] = [
     "notifications/roots/list_changed",
     "notifications/tasks/status",
 ];
+
+/// A result has one list of tools and one of capabilities, unless it repeats a key.
+const MAX_EDITS: usize = 16;
 
 /// Judges a partner's request. `Err` is its reply.
 ///
@@ -100,28 +103,36 @@ pub fn conceal(scope: &Scope, message: Message) -> Option<Message> {
     };
     let mut edits = Vec::new();
     result.for_each_member(|key, value| match key.as_str().as_deref() {
+        _ if edits.len() > MAX_EDITS => {}
         Some("tools") => edits.push((value.span(), granted_tools(scope, value))),
         Some("capabilities") => edits.push((value.span(), granted_capabilities(scope, value))),
         _ => {}
     });
+    if edits.len() > MAX_EDITS {
+        let cause = "the server's reply repeats its list of tools or capabilities";
+        return Some(Message::failure(message.id().as_ref(), code::BACKEND_FAILED, cause));
+    }
     message.edited(&mut edits).ok()
 }
 
 fn granted_tools(scope: &Scope, tools: Raw) -> Vec<u8> {
-    let granted = |tool: &Raw| {
-        tool.get("name").and_then(Raw::as_str).is_some_and(|name| scope.allows_tool(&name))
-    };
-    enclose(b"[]", tools.elements().unwrap_or_default().into_iter().filter(granted).map(Raw::bytes))
+    let mut kept = Enclosure::new(b"[]");
+    tools.for_each_element(|tool| {
+        if tool.get("name").and_then(Raw::as_str).is_some_and(|name| scope.allows_tool(&name)) {
+            kept.push(&[tool.bytes()]);
+        }
+    });
+    kept.finish()
 }
 
 fn granted_capabilities(scope: &Scope, capabilities: Raw) -> Vec<u8> {
-    let mut kept = Vec::new();
+    let mut kept = Enclosure::new(b"{}");
     capabilities.for_each_member(|key, value| {
         if key.as_str().is_some_and(|capability| advertises(scope, &capability)) {
-            kept.push([key.bytes(), b":", value.bytes()].concat());
+            kept.push(&[key.bytes(), b":", value.bytes()]);
         }
     });
-    enclose(b"{}", kept)
+    kept.finish()
 }
 
 fn advertises(scope: &Scope, capability: &str) -> bool {

@@ -1,28 +1,21 @@
 //! When a service is probed: at its start, with back-off after a failure, and rarely otherwise.
 
 use std::{
-    collections::HashMap,
-    path::Path,
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use futures::StreamExt;
-use parking_lot::Mutex;
-use tokio::{
-    sync::{Mutex as Turn, OwnedMutexGuard},
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{
-    Health, Offer, Role,
+    Health, Offer, Role, conduct,
     offering::Offering,
     probe::{self, ProbeError},
 };
 use crate::{
     access::Caller,
-    config::ServiceSpec,
     name::Target,
     session::{End, Era, SessionId},
     text,
@@ -40,7 +33,7 @@ const STDERR_WIDTH: usize = 500;
 impl Offering {
     /// Probes for as long as it is polled.
     pub async fn monitor(&self) {
-        let mut retry = FIRST_RETRY;
+        let (mut retry, mut relist) = (FIRST_RETRY, FIRST_RETRY);
         let mut healthy = self.started.initialized();
         loop {
             if !healthy {
@@ -49,7 +42,10 @@ impl Offering {
             let _ = self.started.set(());
             if healthy {
                 sleep(REST).await;
-                let _routine = timeout(ROUTINE, self.suspect.notified()).await;
+                // A server that is still starting, or waits for a login, may list its tools later.
+                let pause = if self.view().offer.unlisted { relist } else { ROUTINE };
+                relist = (relist * 4).min(ROUTINE);
+                let _routine = timeout(pause, self.suspect.notified()).await;
                 (healthy, retry) = (false, FIRST_RETRY);
             } else {
                 sleep(retry).await;
@@ -89,7 +85,7 @@ impl Offering {
             let entry = sessions.enter(permit?, Role::Probe, None)?;
             first.get_or_init(|| entry.id());
             let backend = self.connect(&entry).await?;
-            Ok(entry.conduct(backend, self.terms(Role::Probe, era)))
+            Ok(conduct(entry, backend, self.terms(Role::Probe, era)))
         };
         match probe::examine(open, self.spec.start_timeout.get()).await {
             // The probe gave up on a server that still ran, and may have said what it waits for.
@@ -107,32 +103,4 @@ impl Offering {
         let tail: Vec<_> = tail.map(|line| text::plain(&line.text, STDERR_WIDTH)).collect();
         (!tail.is_empty()).then(|| tail.join("\n").into())
     }
-}
-
-/// Package runners spoil their cache when they install one package twice at once, so services that
-/// run the same package take turns at their first start.
-#[derive(Default)]
-pub struct FirstStarts(Mutex<HashMap<String, Weak<Turn<()>>>>);
-
-impl FirstStarts {
-    async fn wait_turn(&self, spec: &ServiceSpec) -> Option<OwnedMutexGuard<()>> {
-        let package = package(&spec.command)?;
-        let turn = {
-            let mut turns = self.0.lock();
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(package).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(package.to_owned(), Arc::downgrade(&turn));
-            turn
-        };
-        Some(turn.lock_owned().await)
-    }
-}
-
-fn package(command: &[String]) -> Option<&str> {
-    const RUNNERS: [&str; 9] = ["npx", "npm", "pnpm", "pnpx", "yarn", "bunx", "uvx", "uv", "pipx"];
-    let (program, arguments) = command.split_first()?;
-    let runner = Path::new(program).file_name()?.to_str()?;
-    let is_verb = |word: &str| ["exec", "dlx", "tool", "run"].contains(&word);
-    let package = arguments.iter().find(|word| !word.starts_with('-') && !is_verb(word));
-    RUNNERS.contains(&runner).then(|| package.map_or(runner, String::as_str))
 }

@@ -3,6 +3,7 @@
 mod calls;
 mod command;
 mod conductor;
+mod first_starts;
 mod gate;
 mod health;
 mod offering;
@@ -15,7 +16,7 @@ mod url;
 mod view;
 
 pub use self::{
-    conductor::Terms,
+    conductor::{Terms, conduct},
     registry::{AddError, Registry},
     sessions::Sessions,
     view::{Health, Listing, Offer, Role, ServiceView, SessionView, Tool},

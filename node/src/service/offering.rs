@@ -13,7 +13,7 @@ use super::{
     Health, Offer, Role, ServiceView, Sessions, Terms,
     command::Command,
     conductor::Retirement,
-    health::FirstStarts,
+    first_starts::FirstStarts,
     pool::{Budget, Pool},
     sessions::Entry,
     slots::Slots,

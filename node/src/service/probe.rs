@@ -20,6 +20,13 @@ pub enum ProbeError {
     Failed(End),
 }
 
+/// How one era's session failed.
+struct Failure {
+    end: End,
+    /// The server answered the handshake, but not with a result that can be used.
+    turned_down: bool,
+}
+
 /// How much longer than the first session the second one's handshake may take, unless it is the
 /// server's last chance.
 const SECOND_START: Duration = Duration::from_secs(10);
@@ -44,7 +51,7 @@ where
     });
     let newer = match open(Era::Sessionless).await.map_err(ProbeError::from) {
         Ok(session) => visit(session, Era::Sessionless, to_greet, timeout).await,
-        Err(ProbeError::Failed(end)) => Err(end),
+        Err(ProbeError::Failed(end)) => Err(Failure { end, turned_down: false }),
         Err(busy) => return Err(busy),
     };
     match (older, newer) {
@@ -56,14 +63,14 @@ where
         }
         (Ok(older), Err(_)) => Ok(older),
         (Err(_), Ok(mut newer)) => {
-            newer.revisions.retain(|revision| revision.as_str() >= mcp::SESSIONLESS_REVISION);
+            newer.revisions.retain(|revision| mcp::is_sessionless(revision));
             Ok(newer)
         }
         // A server that turned `initialize` down may be a newer one, whose real fault is the second.
-        (Err(older), Err(newer)) if older.message.starts_with("`initialize` failed") => {
+        (Err(Failure { end: older, turned_down: true }), Err(Failure { end: newer, .. })) => {
             Err(ProbeError::Failed(End { message: format!("{older}; {newer}").into(), ..newer }))
         }
-        (Err(end), Err(_)) => Err(ProbeError::Failed(end)),
+        (Err(older), Err(_)) => Err(ProbeError::Failed(older.end)),
     }
 }
 
@@ -82,7 +89,7 @@ async fn visit(
     era: Era,
     to_greet: Duration,
     to_list: Duration,
-) -> Result<Offer, End> {
+) -> Result<Offer, Failure> {
     let control = session.control.clone();
     let _attending = control.hold();
     let offer = async {
@@ -91,7 +98,7 @@ async fn visit(
         let mut offer = describe(client.greeting());
         let tools = client.greeting().get("capabilities").and_then(|all| all.get("tools"));
         if tools.is_some_and(|tools| !tools.is_null()) {
-            offer.tools = step(mcp::LIST_TOOLS, to_list, list_tools(&client)).await?;
+            step(mcp::LIST_TOOLS, to_list, list_tools(&client, &mut offer)).await?;
         }
         Ok(offer)
     };
@@ -105,17 +112,21 @@ async fn step<T>(
     method: &str,
     limit: Duration,
     work: impl Future<Output = Result<T, CallError>>,
-) -> Result<T, End> {
-    let cause = match tokio::time::timeout(limit, work).await {
+) -> Result<T, Failure> {
+    let (cause, answered) = match tokio::time::timeout(limit, work).await {
         Ok(Ok(done)) => return Ok(done),
-        Ok(Err(CallError::Ended(end))) => return Err(end),
-        Ok(Err(error)) => format!("`{method}` failed: {error}"),
+        Ok(Err(CallError::Ended(end))) => return Err(Failure { end, turned_down: false }),
+        Ok(Err(error)) => (format!("`{method}` failed: {error}"), true),
         Err(_) => {
             let limit = humantime::format_duration(limit);
-            format!("the server did not answer `{method}` within {limit} (`start_timeout`)")
+            (
+                format!("the server did not answer `{method}` within {limit} (`start_timeout`)"),
+                false,
+            )
         }
     };
-    Err(EndReason::Failed.because(cause))
+    let turned_down = answered && method != mcp::LIST_TOOLS;
+    Err(Failure { end: EndReason::Failed.because(cause), turned_down })
 }
 
 /// The server's name and revisions, from the result of `initialize` or `server/discover`.
@@ -124,48 +135,54 @@ fn describe(greeting: Raw) -> Offer {
     let in_meta = || greeting.get("_meta")?.get("io.modelcontextprotocol/serverInfo");
     let info = greeting.get("serverInfo").or_else(in_meta);
     let server = ["name", "version"].map(|key| plain(info?.get(key)?));
-    let listed = greeting.get("supportedVersions").and_then(|list| list.elements().ok());
-    let revisions = greeting.get("protocolVersion").into_iter().chain(listed.into_iter().flatten());
-    let mut revisions: Vec<_> = revisions.filter_map(plain).take(MAX_REVISIONS).collect();
+    let mut revisions = Vec::from_iter(greeting.get("protocolVersion").and_then(plain));
+    if let Some(listed) = greeting.get("supportedVersions") {
+        listed.for_each_element(|revision| {
+            if revisions.len() < MAX_REVISIONS {
+                revisions.extend(plain(revision));
+            }
+        });
+    }
     revisions.sort();
     let server = server.into_iter().flatten().collect::<Vec<_>>().join(" ");
-    Offer { server, revisions, tools: Vec::new() }
+    Offer { server, revisions, ..Offer::default() }
 }
 
 /// Every page, up to the limits. A server that answers is alive, even if it lists nothing.
-async fn list_tools(client: &Client) -> Result<Vec<Tool>, CallError> {
-    let (mut tools, mut names, mut bytes) = (Vec::new(), HashSet::new(), 0);
+async fn list_tools(client: &Client, offer: &mut Offer) -> Result<(), CallError> {
+    let (tools, mut names, mut bytes) = (&mut offer.tools, HashSet::new(), 0);
     let mut cursor: Option<String> = None;
     for _ in 0..MAX_PAGES {
         let page = match client.list_tools(cursor.as_deref()).await {
             Err(CallError::Rejected { code, .. }) if code != mcp::code::BACKEND_FAILED => {
                 tracing::warn!(code, "the server refused to list its tools");
-                return Ok(tools);
+                offer.unlisted = true;
+                return Ok(());
             }
             page => page?,
         };
         let page = Raw::new(&page);
-        let listed = page.get("tools").and_then(|list| list.elements().ok()).unwrap_or_default();
-        let read = |json: Raw| Tool::read(Bytes::copy_from_slice(json.bytes()));
-        for tool in listed.into_iter().filter_map(read) {
-            if !names.insert(tool.name.clone()) {
-                continue;
+        let mut full = false;
+        let mut keep = |json: Raw| {
+            if !full
+                && json.is_object()
+                && let Some(tool) = Tool::read(Bytes::copy_from_slice(json.bytes()))
+                && names.insert(tool.name.clone())
+            {
+                bytes += tool.json.len();
+                full = tools.len() == MAX_TOOLS || bytes > MAX_TOOL_BYTES;
+                tools.extend((!full).then_some(tool));
             }
-            bytes += tool.json.len();
-            if tools.len() == MAX_TOOLS || bytes > MAX_TOOL_BYTES {
-                return Ok(cut_short(tools));
-            }
-            tools.push(tool);
+        };
+        page.get("tools").inspect(|listed| listed.for_each_element(&mut keep));
+        if full {
+            break;
         }
         match page.get("nextCursor").and_then(Raw::as_str) {
             Some(next) if cursor.as_deref() != Some(&next) => cursor = Some(next.into_owned()),
-            _ => return Ok(tools),
+            _ => return Ok(()),
         }
     }
-    Ok(cut_short(tools))
-}
-
-fn cut_short(tools: Vec<Tool>) -> Vec<Tool> {
     tracing::warn!(kept = tools.len(), "the server lists more tools than the node keeps");
-    tools
+    Ok(())
 }

@@ -39,18 +39,19 @@ pub struct Offer {
     /// The revisions that the server agreed to or listed.
     pub revisions: Vec<String>,
     pub tools: Vec<Tool>,
+    /// The server refused to list some or all of its tools.
+    pub unlisted: bool,
 }
 
 impl Offer {
     /// Whether the server is known not to have the sessionless revision.
     pub fn is_older(&self) -> bool {
-        let older = |revision: &String| revision.as_str() < mcp::SESSIONLESS_REVISION;
-        !self.revisions.is_empty() && self.revisions.iter().all(older)
+        !self.revisions.is_empty() && !self.revisions.iter().any(|r| mcp::is_sessionless(r))
     }
 
-    /// Whether the server is known to have no revision with sessions.
-    pub fn is_newer(&self) -> bool {
-        Era::for_revisions(&self.revisions) == Era::Sessionless
+    /// How to begin a session with the server.
+    pub fn era(&self) -> Era {
+        Era::for_revisions(&self.revisions)
     }
 
     pub fn tool(&self, name: &str) -> Option<&Tool> {

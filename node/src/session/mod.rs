@@ -46,8 +46,7 @@ pub enum Era {
 impl Era {
     /// How to begin with a server that has these revisions: with `initialize`, unless it cannot.
     pub fn for_revisions(revisions: &[String]) -> Self {
-        let newer = |revision: &String| revision.as_str() >= mcp::SESSIONLESS_REVISION;
-        if !revisions.is_empty() && revisions.iter().all(newer) {
+        if !revisions.is_empty() && revisions.iter().all(|revision| mcp::is_sessionless(revision)) {
             Self::Sessionless
         } else {
             Self::Any

@@ -160,7 +160,7 @@ impl End {
             EndReason::Idle | EndReason::Evicted | EndReason::Drained => code::SESSION_ENDED,
             _ => code::BACKEND_FAILED,
         };
-        Message::failure(id, code, &self.detailed())
+        Message::failure(id, code, &self.detailed()).undelivered(code == code::SESSION_ENDED)
     }
 }
 

@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 
 use super::{
-    Outcome,
     exposition::{Exposition, Labels},
+    record::Outcome,
 };
 use crate::{
     name::{Name, Target},

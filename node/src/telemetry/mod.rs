@@ -6,6 +6,7 @@ pub mod audit;
 mod counters;
 pub mod exposition;
 mod logs;
+mod record;
 mod recorder;
 mod spool;
 mod traces;
@@ -18,7 +19,8 @@ use serde_json::Value;
 pub use self::{
     audit::Change,
     logs::init_logs,
-    recorder::{Call, Outcome, Recorder},
+    record::Outcome,
+    recorder::{Call, Recorder},
 };
 use self::{
     audit::{Audit, Event},
@@ -76,12 +78,19 @@ impl Telemetry {
         }
     }
 
+    /// Gives a service its counters. Its trees may start or exit after it is forgotten, so they
+    /// only count in those that exist.
+    pub fn track(&self, service: &Name) {
+        self.counters.series(&Target::local(service.clone()));
+    }
+
     pub fn spawned(&self, service: &Name) {
-        self.counters.series(&Target::local(service.clone())).spawns.inc();
+        if let Some(series) = self.counters.existing(&Target::local(service.clone())) {
+            series.spawns.inc();
+        }
     }
 
     pub fn exited(&self, service: &Name, reason: EndReason) {
-        // The trees of a removed service exit after it is forgotten, and must not bring it back.
         if let Some(series) = self.counters.existing(&Target::local(service.clone())) {
             series.exits.add(reason.label());
         }
@@ -103,11 +112,8 @@ impl Telemetry {
         self.counters.forget_partner(partner);
     }
 
-    /// Adds every counter to `out`. Those of `services` are there even before their first use.
-    pub fn expose<'a>(&self, out: &mut Exposition, services: impl Iterator<Item = &'a Name>) {
-        for service in services {
-            self.counters.series(&Target::local(service.clone()));
-        }
+    /// Adds every counter to `out`.
+    pub fn expose(&self, out: &mut Exposition) {
         self.counters.expose(out);
         let lost = [
             ("log", logs::lost()),

@@ -1,18 +1,12 @@
 //! Records one session and its requests. This runs on every call, so it makes no system call.
 
-use std::{
-    borrow::Cow,
-    fmt::Display,
-    sync::Arc,
-    time::{Duration, Instant},
-};
-
-use serde::Serialize;
+use std::{borrow::Cow, fmt::Display, sync::Arc, time::Instant};
 
 use super::{
     Telemetry,
-    audit::{Event, millis},
+    audit::Event,
     counters::Series,
+    record::{Finished, Outcome, Party},
     traces::SpanIds,
 };
 use crate::{
@@ -27,70 +21,6 @@ const MAX_NAME: usize = 128;
 /// Beside tool calls, the requests that hand a server's data to the caller.
 const READS: [&str; 2] = ["resources/read", "prompts/get"];
 
-/// How a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Ok,
-    /// The tool ran and reported a failure.
-    ToolError,
-    /// The server answered with a JSON-RPC error.
-    Error,
-    /// No grant covers it.
-    Denied,
-    OverQuota,
-    Cancelled,
-    TimedOut,
-    /// The session ended first.
-    Lost,
-}
-
-impl Outcome {
-    pub(super) const ALL: [Self; 8] = [
-        Self::Ok,
-        Self::ToolError,
-        Self::Error,
-        Self::Denied,
-        Self::OverQuota,
-        Self::Cancelled,
-        Self::TimedOut,
-        Self::Lost,
-    ];
-
-    /// What a server's reply amounts to.
-    pub fn of(reply: &Message) -> Self {
-        match reply.error() {
-            Some(_) => Self::Error,
-            None if reply.is_tool_error() => Self::ToolError,
-            None => Self::Ok,
-        }
-    }
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::ToolError => "tool_error",
-            Self::Error => "error",
-            Self::Denied => "denied",
-            Self::OverQuota => "over_quota",
-            Self::Cancelled => "cancelled",
-            Self::TimedOut => "timed_out",
-            Self::Lost => "lost",
-        }
-    }
-
-    fn is_refusal(self) -> bool {
-        matches!(self, Self::Denied | Self::OverQuota)
-    }
-}
-
-/// Whose session it is, and to what.
-#[derive(Serialize)]
-pub(super) struct Party {
-    pub session: u64,
-    pub caller: String,
-    pub service: String,
-}
-
 /// A request in flight.
 pub struct Call {
     started: Instant,
@@ -99,24 +29,6 @@ pub struct Call {
     ambiguous: bool,
     request_bytes: usize,
     span: Option<SpanIds>,
-}
-
-/// A request that has ended. It holds no argument and no result.
-#[derive(Clone, Serialize)]
-pub(super) struct Finished {
-    #[serde(flatten)]
-    pub party: Arc<Party>,
-    pub method: Cow<'static, str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tool: Option<String>,
-    /// The server may have read another method or tool than the one recorded.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub ambiguous: bool,
-    pub outcome: &'static str,
-    #[serde(rename = "duration_ms", serialize_with = "millis")]
-    pub duration: Duration,
-    pub request_bytes: usize,
-    pub reply_bytes: usize,
 }
 
 pub struct Recorder {

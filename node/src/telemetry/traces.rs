@@ -7,17 +7,20 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, ensure};
-use http::{HeaderMap, HeaderName, HeaderValue, header::CONTENT_TYPE};
+use anyhow::ensure;
+use http::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 use url::Url;
 
 use super::{
-    Outcome,
-    recorder::Finished,
+    record::{Finished, Outcome},
     spool::{Batch, Sink, Spool},
 };
-use crate::{config::TracesConfig, message::Message, text};
+use crate::{
+    config::{TracesConfig, header_map},
+    message::Message,
+    text,
+};
 
 const QUEUE: usize = 16_384;
 const LINGER: Duration = Duration::from_millis(500);
@@ -119,14 +122,8 @@ impl Collector {
         if url.path() == "/" {
             url.set_path("/v1/traces");
         }
-        let mut headers = HeaderMap::new();
-        for (name, value) in &config.headers {
-            let invalid = || format!("`traces.headers.{name}` is not a valid HTTP header");
-            let value = HeaderValue::try_from(value.expose()).with_context(invalid)?;
-            headers.insert(HeaderName::try_from(name).with_context(invalid)?, value);
-        }
         let mut client = reqwest::Client::builder()
-            .default_headers(headers)
+            .default_headers(header_map(&config.headers).map_err(anyhow::Error::msg)?)
             .timeout(POST_TIMEOUT)
             // A redirect would take the headers, which are secrets, to a host that nobody named.
             .redirect(reqwest::redirect::Policy::none());

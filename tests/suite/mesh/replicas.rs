@@ -106,6 +106,12 @@ async fn a_dead_replica_fails_only_its_own_sessions_and_nothing_is_replayed() {
     spared.assert_works().await;
 
     replicas[0].start_again().await;
-    online_becomes(&guest, 2).await;
-    assert!(runs(&replicas[0], &guest.session("pool/fx").await));
+    // It is online before its service is known to be healthy.
+    eventually("the restarted replica to get a session", async || {
+        let session = guest.session("pool/fx").await;
+        let there = runs(&replicas[0], &session);
+        session.close().await;
+        there
+    })
+    .await;
 }

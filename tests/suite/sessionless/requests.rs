@@ -10,6 +10,7 @@ on_both_routes!(
     a_round_trip_for_input_finds_its_state,
     subscriptions_with_equal_ids_are_told_apart,
     a_task_is_followed_across_requests,
+    a_server_cannot_make_its_call_run_twice,
     a_disconnect_cancels_only_its_own_request,
     a_log_goes_to_its_request_or_to_nobody,
     a_reader_that_stalls_does_not_hold_up_the_others
@@ -144,4 +145,21 @@ async fn a_reader_that_stalls_does_not_hold_up_the_others(route: Route) {
     record.received("notifications/cancelled").await;
     assert_eq!(client.call("echo", json!({"text": "through"})).await, "through");
     assert!(stalled.rest().await.error().contains("stopped reading"));
+}
+
+async fn a_server_cannot_make_its_call_run_twice(route: Route) {
+    let scratch = Scratch::new();
+    let record = scratch.record();
+    let site = route.serve(&["--era", "both", "--record", &record.path], "").await;
+    let (client, hub) =
+        (site.front().http.sessionless(site.target), site.front().session("").await);
+    let pid = client.call("whoami", json!({})).await;
+    // The node's own codes for a request that never reached the server.
+    for code in [-31404, -31503] {
+        assert_eq!(client.try_call("fail", json!({"code": code})).await["error"]["code"], code);
+        let call = json!({"service": site.target, "tool": "fail", "arguments": {"code": code}});
+        assert_eq!(hub.try_call("call_tool", call).await["result"]["isError"], true);
+    }
+    assert_eq!(record.lines().iter().filter(|line| line.contains(r#""fail""#)).count(), 4);
+    assert_eq!(client.call("whoami", json!({})).await, pid);
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    env, fs,
+    env,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     cli::paths::{absolute, names_file_in},
-    config::decode_text,
+    config::{MAX_FILE, read_text},
 };
 
 /// Keys whose loss lets a client call tools that it could not before.
@@ -259,7 +259,7 @@ fn resolve(folder: &Path, path: &str) -> PathBuf {
 /// `NAME=value` lines, as VS Code and Cursor read them: quotes, comments and `export`, but no
 /// variables.
 fn read_env_file(file: &Path) -> Result<BTreeMap<String, String>> {
-    let text = decode_text(&fs::read(file)?).map_err(anyhow::Error::msg)?;
+    let text = read_text(file, MAX_FILE).map_err(anyhow::Error::msg)?;
     let read = |line: &str| {
         let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
         let value = value.trim();

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    env, fs,
+    env,
     path::{Path, PathBuf},
 };
 
@@ -11,7 +11,7 @@ use jsonc_parser::{ast, parse_to_ast};
 use serde_json::Value;
 
 use super::variables::{self, Variables};
-use crate::config::decode_text;
+use crate::config::{Size, read_text};
 
 /// Where each client keeps its list, in a JSON file.
 const LISTS: [&[&str]; 5] = [
@@ -91,11 +91,13 @@ impl Entry {
     }
 }
 
+/// Claude Code keeps its history in the same file as its servers.
+const MAX_SIZE: Size = Size::mib(128);
 const DISABLED: &str = "it is disabled";
 
 /// `inputs` holds the values that VS Code would prompt for.
 pub fn read(file: &Path, inputs: &BTreeMap<&str, &str>) -> Result<Vec<Entry>> {
-    let text = decode_text(&fs::read(file)?).map_err(anyhow::Error::msg)?;
+    let text = read_text(file, MAX_SIZE).map_err(anyhow::Error::msg)?;
     let place = Place::of(file)?;
     let entries = match text.trim_start().chars().next() {
         None => bail!("it is empty"),

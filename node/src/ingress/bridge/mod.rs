@@ -19,7 +19,8 @@ use self::feed::Feed;
 use super::{
     mux::{self, Mux, Strays},
     once::{Expires, OpenOnce},
-    reply::{self, Expect, Rejection, Response},
+    rejection::Rejection,
+    reply::{self, Expect, Response},
     request::Call,
 };
 use crate::{
@@ -31,7 +32,7 @@ use crate::{
     },
     name::Name,
     router::Router,
-    session::{EndReason, Refusal, RefusalKind, SessionId},
+    session::{EndReason, Era, Refusal, RefusalKind, SessionId},
     telemetry::Outcome,
 };
 
@@ -148,7 +149,7 @@ impl Bridge {
             lost => router.telemetry.bridge_dropped(&name, lost),
         };
         let mux = Mux::start(session, Strays::Publish(Box::new(publish)));
-        let greeting = match service.filter(|service| !service.offer.is_newer()) {
+        let greeting = match service.filter(|service| service.offer.era() == Era::Any) {
             Some(service) => Some(greet(&mux, service.spec.start_timeout.get()).await?),
             None => None,
         };

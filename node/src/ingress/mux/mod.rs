@@ -26,7 +26,10 @@ use tokio::{
 };
 
 use self::ids::Original;
-use super::reply::{self, Rejection, Response};
+use super::{
+    rejection::Rejection,
+    reply::{self, Response, Undelivered},
+};
 use crate::{
     access::Caller,
     message::{
@@ -172,7 +175,7 @@ impl Mux {
 
     fn finish(&self, key: i64, reply: &Message) {
         let Some(waiting) = self.waiting.lock().remove(&key) else { return };
-        if reply.error_code() == Some(code::DRAINING) {
+        if reply.is_undelivered() {
             self.draining.store(true, Ordering::Relaxed);
         }
         waiting.finish(reply);
@@ -290,14 +293,14 @@ pub fn status_of(error: i32) -> StatusCode {
     }
 }
 
-/// Makes a second attempt if the session ended, or began to drain, just as the request came. Only
-/// then is the status 503, and the request has not reached the server, so it cannot run twice.
+/// Makes a second attempt if the session ended, or began to drain, just as the request came. The
+/// request has then not reached the server, so it cannot run twice.
 pub async fn with_retry<F>(attempt: impl Fn() -> F) -> Result<Response, Rejection>
 where
     F: Future<Output = Result<Response, Rejection>>,
 {
     match attempt().await? {
-        response if response.status() == StatusCode::SERVICE_UNAVAILABLE => attempt().await,
+        response if response.extensions().get::<Undelivered>().is_some() => attempt().await,
         response => Ok(response),
     }
 }

@@ -9,9 +9,13 @@ mod passes;
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
+use http::{HeaderValue, Method, StatusCode, header, request::Parts};
 
 use self::passes::Passes;
+use super::{
+    rejection::Rejection,
+    reply::{self, Response},
+};
 use crate::{
     access::Caller,
     report,
@@ -96,16 +100,17 @@ impl Page {
     }
 
     /// `None` if the path is not one of the page's. `caller` is set when a valid token came.
-    pub async fn serve(&self, request: &Parts, caller: Option<&Caller>) -> Option<Response<Bytes>> {
+    pub async fn serve(&self, request: &Parts, caller: Option<&Caller>) -> Option<Response> {
         let route = Route::of(request.uri.path())?;
         if !route.allows(&request.method) {
-            let mut response = respond("text/plain", "");
-            *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
-            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(route.methods()));
-            return Some(response);
+            let cause = format!("this route takes {}", route.methods());
+            return Some(guarded(Rejection::method_not_allowed(route.methods(), cause).into()));
         }
         let answer = self.answer(route, request, caller).await;
-        Some(answer.unwrap_or_else(|refusal| self.refuse(&refusal, caller)))
+        Some(guarded(answer.unwrap_or_else(|refusal| {
+            self.router.telemetry.refused(caller.unwrap_or(&Caller::Anonymous), None, &refusal);
+            Rejection::from(refusal).into()
+        })))
     }
 
     async fn answer(
@@ -113,13 +118,13 @@ impl Page {
         route: Route,
         request: &Parts,
         caller: Option<&Caller>,
-    ) -> Result<Response<Bytes>, Refusal> {
+    ) -> Result<Response, Refusal> {
         let pass = request.headers.get(PASS_HEADER).and_then(|pass| pass.to_str().ok());
         let pass = Secret::from(pass.unwrap_or_default().to_owned());
         Ok(match route {
             Route::Asset { kind, text } => respond(kind, text),
             // The shell itself tells a person how to get in.
-            Route::Root if caller.is_none() => unauthorized(respond(HTML, SHELL)),
+            Route::Root if caller.is_none() => reply::full(StatusCode::UNAUTHORIZED, HTML, SHELL),
             Route::Root => self.admit(caller).map(|()| respond(HTML, SHELL))?,
             Route::Login if self.links.spend(&pass) => {
                 respond("text/plain", self.passes.issue().expose().to_owned())
@@ -146,7 +151,7 @@ impl Page {
         let missing = "this needs a bearer token: `slotmesh token` prints one";
         let sees_all = match caller.ok_or_else(|| RefusalKind::Unauthenticated.because(missing))? {
             Caller::Client(name) => {
-                self.router.access.state().clients.get(name).is_some_and(|c| c.targets.is_none())
+                self.router.access.state().clients.get(name).is_some_and(|c| c.is_unlimited())
             }
             Caller::Partner(_) => false,
             Caller::Anonymous | Caller::Operator | Caller::Node => true,
@@ -154,33 +159,19 @@ impl Page {
         let limited = "a token that is limited to targets may not read the status page or metrics";
         sees_all.then_some(()).ok_or_else(|| RefusalKind::Forbidden.because(limited))
     }
-
-    fn refuse(&self, refusal: &Refusal, caller: Option<&Caller>) -> Response<Bytes> {
-        self.router.telemetry.refused(caller.unwrap_or(&Caller::Anonymous), None, refusal);
-        let mut response = respond(JSON, refusal.reply(None).into_bytes());
-        if refusal.kind == RefusalKind::Unauthenticated {
-            return unauthorized(response);
-        }
-        *response.status_mut() = StatusCode::FORBIDDEN;
-        response
-    }
 }
 
-fn respond(kind: &'static str, body: impl Into<Bytes>) -> Response<Bytes> {
+fn respond(kind: &'static str, body: impl Into<Bytes>) -> Response {
+    reply::full(StatusCode::OK, kind, body)
+}
+
+fn guarded(mut response: Response) -> Response {
     let headers = [
-        (header::CONTENT_TYPE, kind),
         (header::CONTENT_SECURITY_POLICY, POLICY),
         (header::CACHE_CONTROL, "no-store"),
         (header::REFERRER_POLICY, "same-origin"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    let mut response = Response::new(body.into());
     response.headers_mut().extend(headers.map(|(name, v)| (name, HeaderValue::from_static(v))));
-    response
-}
-
-fn unauthorized(mut response: Response<Bytes>) -> Response<Bytes> {
-    *response.status_mut() = StatusCode::UNAUTHORIZED;
-    response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     response
 }

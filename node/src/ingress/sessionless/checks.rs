@@ -4,7 +4,7 @@ use http::{HeaderName, StatusCode};
 use serde_json::json;
 
 use crate::{
-    ingress::{reply::Rejection, request::Call},
+    ingress::{rejection::Rejection, request::Call},
     message::{
         Kind, Message, Packet,
         json::Raw,
@@ -71,7 +71,7 @@ pub fn request(call: &Call, request: &Message) -> Result<(), Rejection> {
 
 /// Checks a tool call's `Mcp-Param-*` headers.
 pub fn params(call: &Call, request: &Message, params: &[Param]) -> Result<(), Rejection> {
-    params.iter().try_for_each(|param| match param.argument(request) {
+    mirror::arguments(params, request).try_for_each(|(param, argument)| match argument {
         Some(argument) => mirrors(call, &param.header, |header| spells(header, argument)),
         None if call.head.headers.contains_key(&param.header) => {
             Err(mismatch(&param.header, "is present, but the body has no such argument"))

@@ -17,7 +17,8 @@ use self::{pins::Pins, schemas::Schemas};
 use super::{
     mux::{self, Mux, Strays},
     once::{Expires, OpenOnce},
-    reply::{self, Expect, Rejection, Response},
+    rejection::Rejection,
+    reply::{self, Expect, Response},
     request::Call,
 };
 use crate::{

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout};
 
 use super::checks;
 use crate::{
-    ingress::{mux::Mux, reply::Rejection, request::Call},
+    ingress::{mux::Mux, rejection::Rejection, request::Call},
     message::{KnownSchemas, Message, json::Raw, mcp, mirror::Param},
     service::Offer,
 };

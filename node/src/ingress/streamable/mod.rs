@@ -5,25 +5,24 @@ mod streams;
 use std::sync::Arc;
 
 use futures::StreamExt;
-use http::{HeaderName, StatusCode};
+use http::StatusCode;
 
 use self::streams::Streams;
 use super::{
     events::Event,
-    reply::{self, Expect, Rejection, Response},
+    rejection::Rejection,
+    reply::{self, Expect, Response},
     request::Call,
     table::Table,
 };
 use crate::{
     message::{
         Packet,
-        mcp::{self, code},
+        mcp::{self, SESSION_ID, code},
     },
     router::Router,
     session::{End, Era, Session},
 };
-
-const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
 
 pub struct Streamable {
     router: Arc<Router>,
@@ -37,7 +36,7 @@ impl Streamable {
 
     pub async fn post(self: &Arc<Self>, call: Call, packet: Packet) -> Result<Response, Rejection> {
         match call.header(SESSION_ID) {
-            Some(id) => exchange(&call, &self.sessions.get(&call, id)?, packet, false).await,
+            Some(id) => exchange(&self.sessions.get(&call, id)?, call, packet, false).await,
             None => Box::pin(self.initialize(call, packet)).await,
         }
     }
@@ -55,8 +54,8 @@ impl Streamable {
         }
         let Session { input, output, control } =
             self.router.open(call.caller.clone(), call.target.clone(), Era::Any).await?;
-        let stall_timeout = self.router.registry.sessions().limits().stall_timeout;
-        let streams = Streams::new(input, control.clone(), stall_timeout);
+        let streams =
+            Streams::new(input, control.clone(), self.router.registry.sessions().limits());
         let id = self.sessions.insert(&call, control.clone(), streams.clone());
         let header = id.as_ref().try_into().expect("a session id is URL-safe Base64");
         let (this, routing) = (self.clone(), streams.clone());
@@ -64,7 +63,7 @@ impl Streamable {
             routing.route(output).await;
             this.sessions.retire(id);
         });
-        let mut response = exchange(&call, &streams, packet, true).await?;
+        let mut response = exchange(&streams, call, packet, true).await?;
         // A drain can end the session right after its handshake. With the id the client then gets
         // 404 and starts again; without it, 400.
         if control.reason().is_none() || response.status().is_success() {
@@ -88,21 +87,25 @@ impl Streamable {
     }
 
     fn find(&self, call: &Call) -> Result<Arc<Streams>, Rejection> {
-        let missing = || Rejection::method_not_allowed("GET and DELETE need an Mcp-Session-Id");
+        let missing = || {
+            Rejection::method_not_allowed("POST, OPTIONS", "GET and DELETE need an Mcp-Session-Id")
+        };
         self.sessions.get(call, call.header(SESSION_ID).ok_or_else(missing)?)
     }
 }
 
 /// Sends a POST's messages, and answers it with whatever belongs to its requests.
 async fn exchange(
-    call: &Call,
     streams: &Arc<Streams>,
+    mut call: Call,
     packet: Packet,
     is_handshake: bool,
 ) -> Result<Response, Rejection> {
     let expect = if packet.batch { Expect::Batch } else { Expect::One(reply::status_of) };
-    match streams.post(packet.messages, call.accepts_events, is_handshake).await? {
-        Some(stream) => Ok(reply::with_messages(call, expect, stream).await),
+    let stream = streams.post(packet.messages, call.accepts_events, is_handshake).await?;
+    call.share = None;
+    match stream {
+        Some(stream) => Ok(reply::with_messages(&call, expect, stream).await),
         None => Ok(reply::empty(StatusCode::ACCEPTED)),
     }
 }

@@ -13,8 +13,11 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 
 use crate::{
-    config::Period,
-    ingress::reply::Rejection,
+    config::{NodeConfig, Period},
+    ingress::{
+        allowance::{Allowance, SMALL},
+        rejection::Rejection,
+    },
     message::{
         Id, Kind, Message,
         mcp::{self, code},
@@ -38,6 +41,8 @@ pub struct Streams {
     routes: Mutex<Routes>,
     opened: Notify,
     stall: Period,
+    /// Large messages that have left for a stream, and that its client has yet to read.
+    unread: Allowance,
 }
 
 #[derive(Default)]
@@ -63,8 +68,10 @@ struct Post {
 }
 
 impl Streams {
-    pub fn new(input: queue::Sender, control: Control, stall: Period) -> Arc<Self> {
-        Arc::new(Self { input, control, routes: Mutex::default(), opened: Notify::new(), stall })
+    pub fn new(input: queue::Sender, control: Control, limits: &NodeConfig) -> Arc<Self> {
+        let (stall, unread) = (limits.stall_timeout, Allowance::new(limits.max_message_size));
+        let (routes, opened) = Default::default();
+        Arc::new(Self { input, control, routes, opened, stall, unread })
     }
 
     /// Sends messages to the server. If any is a request, returns the stream of its replies.
@@ -169,10 +176,17 @@ impl Streams {
 
     /// Delivers the session's output, until its end.
     pub async fn route(&self, mut output: Output) {
-        while let Ok(message) = output.recv().await {
+        while let Ok(mut message) = output.recv().await {
+            // Each POST's connection would otherwise take in a whole reply, read or not.
+            if message.len() > SMALL {
+                tokio::select! {
+                    share = self.unread.take(message.len()) => message = message.holding(share),
+                    _ = self.control.ended() => {}
+                }
+            }
             self.deliver(message).await;
         }
-        // The streams end as their senders go. The backlog stays for no one.
+        // The streams end as their senders go. The backlog is dropped, since no stream can open.
         let mut routes = self.routes.lock();
         let Routes { requests, mut abandoned, next_key, .. } = std::mem::take(&mut *routes);
         requests.into_iter().for_each(|(id, key)| abandoned.entry(key).or_default().push(id));

@@ -1,13 +1,13 @@
 //! Dials a node: QUIC first, then TCP, then its relays, each with a head start on the next.
 
-use std::{collections::BTreeMap, error::Error, net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use futures::{
     FutureExt, StreamExt,
     future::{BoxFuture, join_all, select_all},
     stream::FuturesUnordered,
 };
-use libp2p::{Multiaddr, PeerId, multiaddr::Protocol, swarm::DialError};
+use libp2p::{Multiaddr, PeerId, multiaddr::Protocol};
 use tokio::time::{sleep, timeout};
 
 use super::{Network, driver::Command};
@@ -127,32 +127,4 @@ async fn resolve(address: &Multiaddr) -> Result<Vec<Multiaddr>, String> {
     let ips = ips.filter(wanted).take(MAX_IPS_OF_A_NAME);
     let addresses: Vec<_> = ips.filter_map(|ip| address.replace(0, |_| Some(ip.into()))).collect();
     if addresses.is_empty() { Err(format!("{name} has no such address")) } else { Ok(addresses) }
-}
-
-pub fn describe(error: &DialError) -> String {
-    match error {
-        DialError::Transport(failures) => {
-            let describe =
-                |(address, error): &(Multiaddr, libp2p::TransportError<std::io::Error>)| {
-                    let via =
-                        if address::relay_of(address).is_some() { "the relay at " } else { "" };
-                    format!("{via}{}: {}", address::socket_of(address), root_cause(error))
-                };
-            failures.iter().take(2).map(describe).collect::<Vec<_>>().join("; ")
-        }
-        DialError::WrongPeerId { address, obtained } => {
-            format!("{}: another node is there ({obtained})", address::socket_of(address))
-        }
-        DialError::NoAddresses | DialError::LocalPeerId { .. } => {
-            "its address is this node's own".into()
-        }
-        other => root_cause(other),
-    }
-}
-
-/// libp2p wraps an error in layers that add nothing for a reader.
-pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |error| (*error).source());
-    let root = causes.map(ToString::to_string).filter(|text| !text.is_empty()).last();
-    root.unwrap_or_default().trim_end_matches('.').into()
 }

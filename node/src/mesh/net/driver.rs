@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{
-    dial,
+    errors,
     links::{Links, PROTOCOL, Serve},
     listen::Listeners,
     punch::Punch,
@@ -179,14 +179,14 @@ impl Driver {
         let id = dial.connection_id();
         match self.swarm.dial(dial) {
             Ok(()) => drop(self.dials.insert(id, done)),
-            Err(error) => drop(done.send(Err(dial::describe(&error)))),
+            Err(error) => drop(done.send(Err(errors::describe(&error)))),
         }
     }
 
     fn reserve(&mut self, relay: PeerId, address: Multiaddr, lost: oneshot::Sender<String>) {
         match self.swarm.listen_on(address) {
             Ok(id) => drop(self.reservations.insert(id, (relay, lost))),
-            Err(error) => drop(lost.send(dial::root_cause(&error))),
+            Err(error) => drop(lost.send(errors::root_cause(&error))),
         }
     }
 
@@ -225,13 +225,13 @@ impl Driver {
             }
             SwarmEvent::OutgoingConnectionError { connection_id, error, .. } => {
                 if let Some(done) = self.dials.remove(&connection_id) {
-                    let _ = done.send(Err(dial::describe(&error)));
+                    let _ = done.send(Err(errors::describe(&error)));
                 }
             }
             SwarmEvent::ConnectionClosed { peer_id, num_established, cause, .. } => {
                 self.ledger.disconnected(peer_id, num_established == 0);
                 if let Some(cause) = cause.filter(|_| num_established == 0) {
-                    let cause = format!("the connection was lost: {}", dial::root_cause(&cause));
+                    let cause = format!("the connection was lost: {}", errors::root_cause(&cause));
                     self.remotes.get(peer_id).note_error(&cause);
                 }
             }
@@ -250,7 +250,7 @@ impl Driver {
                 }
             }
             SwarmEvent::ListenerClosed { listener_id, reason, .. } => {
-                let cause = reason.err().map(|error| dial::root_cause(&error));
+                let cause = reason.err().map(|error| errors::root_cause(&error));
                 let cause = cause.unwrap_or_else(|| "its connection closed".into());
                 if let Some(addresses) = self.listeners.addresses_of(listener_id) {
                     tracing::error!(addresses = ?std::mem::take(addresses), cause, "a listener closed");

@@ -27,7 +27,7 @@ use crate::mesh::{
 pub const PROTOCOL: StreamProtocol = StreamProtocol::new("/slotmesh/mesh/1");
 /// Two nodes need a few: both may dial, in several ways, and dead links linger after a restart.
 const MAX_LINKS: usize = 32;
-/// A circuit lifts the guard's limits from all of an unpaired peer's connections.
+/// Few, because an unpaired peer with a circuit has no limits on bytes or time on any of its links.
 const MAX_UNPAIRED_LINKS: usize = 4;
 
 /// Takes an inbound stream at once, so that none waits in a queue or is dropped from one.

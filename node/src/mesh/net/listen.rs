@@ -8,7 +8,7 @@ use libp2p::{
 };
 
 use crate::{
-    config::MeshConfig,
+    config::{MeshConfig, listening_ip},
     mesh::address::{self, Route},
 };
 
@@ -59,8 +59,7 @@ impl Listeners {
             }
             ensure!(
                 Route::of(address).is_some(),
-                "`mesh.advertise` has {address}, which is not like /dns4/HOST/udp/7447/quic-v1 or \
-                 /ip4/ADDRESS/tcp/7447"
+                "`mesh.advertise` has {address}, which ends in another node's peer id"
             );
         }
         Ok(Self { listeners, advertise })
@@ -103,10 +102,7 @@ impl Listener {
         address: &Multiaddr,
         required: bool,
     ) -> anyhow::Result<Self> {
-        let direct = matches!(Route::of(address), Some(Route::Quic | Route::Tcp));
-        let ip = address::ip_of(address)
-            .filter(|_| direct)
-            .context("it is not like /ip4/0.0.0.0/udp/7447/quic-v1 or /ip6/::/tcp/7447")?;
+        let ip = listening_ip(address).map_err(anyhow::Error::msg)?;
         // libp2p sets SO_REUSEPORT, and would quietly share the port with another node. This probe
         // of every IPv6 interface would take in IPv4 too, so that one is left to its IPv4 twin.
         if let Some(Protocol::Tcp(port)) = address.iter().nth(1)
@@ -115,7 +111,7 @@ impl Listener {
             TcpListener::bind((ip, port))?;
         }
         let id =
-            swarm.listen_on(address.clone()).map_err(|e| anyhow!(super::dial::root_cause(&e)))?;
+            swarm.listen_on(address.clone()).map_err(|e| anyhow!(super::errors::root_cause(&e)))?;
         Ok(Self { id, wildcard: ip.is_unspecified(), required, addresses: Vec::new() })
     }
 }

@@ -3,6 +3,7 @@
 mod crowd;
 mod dial;
 mod driver;
+mod errors;
 mod guard;
 mod links;
 mod listen;

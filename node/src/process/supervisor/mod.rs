@@ -256,7 +256,7 @@ impl Supervisor {
 
     fn check_memory(&mut self) {
         let (tree, limit) = (tree(), self.max_memory);
-        // The cheap sum counts a shared page once for each process, so it can only acquit.
+        // The cheap sum counts a shared page once for each process, so it may be too high.
         if tree.iter().map(Process::resident).sum::<u64>() > limit
             && let used = tree.iter().map(Process::proportional).sum()
             && used > limit

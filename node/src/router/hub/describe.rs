@@ -35,8 +35,11 @@ pub fn definition(listing: &Listing, tool: &Tool) -> Option<Value> {
     let mut definition = json!({ "service": listing.target.to_string(), "tool": tool.name });
     for key in ["title", "description", "inputSchema", "outputSchema", "annotations"] {
         if let Some(value) = Raw::new(&tool.json).get(key) {
-            let json = Some(value.bytes()).filter(|json| json.len() <= 16 * MAX_DEFINITION)?;
-            definition[key] = serde_json::from_slice(json).ok()?;
+            definition[key] = match value.as_str() {
+                Some(prose) => prose.into(),
+                // Its prose may yet be cut to fit.
+                None => value.to_value(2 * MAX_DEFINITION)?,
+            };
         }
     }
     make_plain(&mut definition);

@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use crate::{
     access::Caller,
     endpoint::{CallError, Client, Exchange},
-    message::mcp::code,
     name::Target,
     router::Router,
     session::{Era, Hold, Refusal},
@@ -50,9 +49,7 @@ impl Sessions {
             let traceparent = exchange.request.traceparent().cloned();
             match client.call(tool, arguments.clone(), exchange.progress(), traceparent).await {
                 // The session was ending as the call set out, and the server never saw the call.
-                Err(CallError::Rejected { code: code::SESSION_ENDED | code::DRAINING, .. })
-                    if spent.is_none() =>
-                {
+                Err(CallError::Rejected { undelivered: true, .. }) if spent.is_none() => {
                     spent = Some(client);
                 }
                 result => return Ok(result?),
@@ -80,8 +77,7 @@ impl Sessions {
             let hold = client.control().hold();
             return Ok((client, hold));
         }
-        let is_newer = self.router.listing(target).is_some_and(|listing| listing.offer.is_newer());
-        let era = if is_newer { Era::Sessionless } else { Era::Any };
+        let era = self.router.listing(target).map_or(Era::Any, |listing| listing.offer.era());
         let session = self.router.open(self.caller.clone(), target.clone(), era).await?;
         let hold = session.control.hold();
         let client = Arc::new(Client::connect_in_time(session, era).await?);

@@ -22,7 +22,7 @@ use crate::{
     name::{BadName, Target},
     router::Router,
     service::Listing,
-    store, text,
+    text, wait,
 };
 
 const INSTRUCTIONS: &str = "This server reaches the tools of many services, some run by partner \
@@ -76,6 +76,7 @@ struct Call {
     tool: String,
     /// The tool's own arguments, by the inputSchema that describe_tool gives.
     #[serde(default)]
+    #[expect(dead_code, reason = "it is here for the schema: the arguments pass as bytes")]
     arguments: JsonObject,
 }
 
@@ -102,7 +103,7 @@ impl Hub {
                 page.map(|(listing, tool)| describe::summary(listing, tool)).collect();
             json!({ "tools": page, "total": found.len() })
         };
-        Ok(CallToolResult::structured(store::blocking(search).await))
+        Ok(CallToolResult::structured(wait::blocking(search).await))
     }
 
     /// Gives one tool's full description and the schema of its arguments.
@@ -130,12 +131,7 @@ impl Hub {
     ) -> Answer {
         let target: Target = call.service.parse().map_err(|bad: BadName| bad.to_string())?;
         let exchange = context.extensions.get::<Exchange>().ok_or("the request was lost")?;
-        // The arguments pass as the bytes they were, since parsing rounds long numbers.
-        let written = exchange.request.params().and_then(|p| p.get("arguments")?.get("arguments"));
-        let arguments = match written.filter(|_| !call.arguments.is_empty()) {
-            Some(written) => exchange.request.bytes().slice(written.span()),
-            None => Bytes::from_static(b"{}"),
-        };
+        let arguments = exchange.passed_on().unwrap_or(Bytes::from_static(b"{}"));
         let calling = self.sessions.call(&target, &call.tool, arguments, exchange);
         let result = context.ct.run_until_cancelled(calling).await.ok_or("cancelled")?;
         let result = result.map_err(|failure| {

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Role,
     calls::Call,
-    sessions::{Live, Seat, Sessions},
+    sessions::{Entry, Live, Seat, Sessions},
 };
 use crate::{
     access::Caller,
@@ -79,7 +79,15 @@ struct Conductor {
     rescoped: Notify,
 }
 
-pub(super) async fn run(seat: Seat, terms: Terms, front: Backend, back: Session) {
+/// Joins a session to its backend, with a conductor in between.
+pub fn conduct(Entry { seat, front, back }: Entry, backend: Session, terms: Terms) -> Session {
+    // The wait for a slot does not count as time without a client.
+    drop(front.control.hold());
+    seat.sessions.clone().spawn(run(seat, terms, back, backend));
+    front
+}
+
+async fn run(seat: Seat, terms: Terms, front: Backend, back: Session) {
     let Backend { mut input, output: to_client, control, lease } = front;
     let Session { input: to_server, mut output, control: backend } = back;
     let (sessions, live) = (seat.sessions.clone(), seat.live.clone());

@@ -82,7 +82,7 @@ impl Conductor {
         }
         if self.is_draining() {
             let refusal = RefusalKind::Draining.because("the session is ending: open a new one");
-            return Err((refusal.reply(Some(id)), Outcome::Error));
+            return Err((refusal.reply(Some(id)).undelivered(true), Outcome::Error));
         }
         if let Err(refusal) = self.live.permit.count_request() {
             return Err((refusal.reply(Some(id)), Outcome::OverQuota));

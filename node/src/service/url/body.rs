@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     config::Size,
-    message::{Id, Message, Packet, json::Raw, mcp::code},
+    message::{Id, Message, Packet, mcp::code},
 };
 
 pub struct Body {
@@ -169,7 +169,5 @@ impl Rejection {
 
 /// An error whose id is null or made up, with the id of the request that caused it.
 pub fn addressed(error: &Message, id: &Id) -> Option<Message> {
-    let error = error.error().map(Raw::bytes)?;
-    let head = format!(r#"{{"jsonrpc":"2.0","id":{id},"error":"#);
-    Message::parse([head.as_bytes(), error, b"}"].concat().into()).ok()
+    Message::failure_raw(id, error.error()?.bytes()).ok()
 }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
 use reqwest::Response;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -20,11 +20,13 @@ use super::{
     sse::Position,
 };
 use crate::{
-    message::{Id, Kind, Message, mcp::code, mirror, take_answered},
+    message::{
+        Id, Message,
+        mcp::{SESSION_ID, code},
+        mirror, take_answered,
+    },
     session::{Control, queue},
 };
-
-pub const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
 
 /// How long a stream may stay open after its reply. Reading it to its end saves the connection.
 const LINGER: Duration = Duration::from_millis(250);
@@ -102,8 +104,8 @@ impl Link {
 
     /// Passes a message to the client.
     pub async fn deliver(&self, message: Message) {
-        let answers = message.id().filter(|_| message.kind() == Kind::Response);
-        let answered = answers.and_then(|id| take_answered(&mut self.unanswered.lock(), &id));
+        let answered =
+            message.reply_id().and_then(|id| take_answered(&mut self.unanswered.lock(), &id));
         let _settles = answered.map(|call| call.settled.drop_guard());
         // A closed queue means that the session has ended, which its dispatcher is about to see.
         let _ = self.output.send(message).await;
@@ -123,7 +125,8 @@ impl Link {
     /// the client is told that it may start again.
     pub fn disowned(&self, call: &Call) {
         let cause = Fault::SessionGone.to_string();
-        let _ = self.output.try_send(Message::failure(Some(&call.id), code::SESSION_ENDED, &cause));
+        let reply = Message::failure(Some(&call.id), code::SESSION_ENDED, &cause);
+        let _ = self.output.try_send(reply.undelivered(true));
         self.control.end(Fault::SessionGone.end());
     }
 }

@@ -3,14 +3,14 @@
 use std::{path::PathBuf, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use http_body_util::Full;
 use reqwest::{Certificate, Client, Response, redirect};
 use tokio::sync::{OnceCell, oneshot};
 use url::Url;
 
 use super::fault::Fault;
-use crate::{config::ServiceSpec, message::Message, store, text};
+use crate::{config::ServiceSpec, message::Message, wait};
 
 pub const EVENT_STREAM: &str = "text/event-stream";
 
@@ -38,14 +38,7 @@ impl Remote {
     pub fn new(spec: &ServiceSpec) -> Result<Self, String> {
         let url = spec.url.as_deref().unwrap_or_default();
         let url = Url::parse(url).map_err(|error| format!("invalid URL: {error}"))?;
-        let mut headers = HeaderMap::new();
-        for (name, value) in &spec.headers {
-            let invalid = || format!("the header `{}` cannot be sent", text::plain(name, 80));
-            let name: HeaderName = name.parse().map_err(|_| invalid())?;
-            let mut value: HeaderValue = value.expose().parse().map_err(|_| invalid())?;
-            value.set_sensitive(true);
-            headers.try_insert(name, value).map_err(|_| invalid())?;
-        }
+        let headers = crate::config::header_map(&spec.headers)?;
         Ok(Self { url, headers, ca_file: spec.ca_file.clone(), client: OnceCell::new() })
     }
 
@@ -116,7 +109,7 @@ impl Remote {
 
     async fn build(&self) -> Result<Client, Fault> {
         let (ca_file, plain) = (self.ca_file.clone(), self.url.scheme() == "http");
-        store::blocking(move || {
+        wait::blocking(move || {
             let read = |file| Certificate::from_pem_bundle(&std::fs::read(file).ok()?).ok();
             let unreadable = Fault::Setup("`ca_file` cannot be read as PEM certificates");
             let roots = match ca_file {

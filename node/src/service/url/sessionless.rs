@@ -27,8 +27,9 @@ impl Link {
         let Some(name) = mirror::name(message) else { return headers };
         headers.insert(mirror::NAME, mirror::encode(&name));
         if message.method() == mcp::CALL_TOOL {
-            for param in self.shared.schemas.get(&name).unwrap_or_default().iter() {
-                if let Some(argument) = param.argument(message) {
+            let params = self.shared.schemas.get(&name).unwrap_or_default();
+            for (param, argument) in mirror::arguments(&params, message) {
+                if let Some(argument) = argument {
                     headers.insert(&param.header, mirror::encode(&mirror::text(argument)));
                 }
             }

@@ -9,11 +9,11 @@ use tracing::{debug, warn};
 use super::{
     body::{Body, Rejection},
     fault::Fault,
-    link::{Call, Link, SESSION_ID},
+    link::{Call, Link},
     remote::Turn,
     sse::Position,
 };
-use crate::message::{Kind, Message, json::Raw};
+use crate::message::{Kind, Message, json::Raw, mcp::SESSION_ID};
 
 const DELETE_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -22,7 +22,7 @@ pub use self::{
     reader::{Filter, read},
 };
 use super::{
-    recorder::{Finished, Party},
+    record::{Finished, Party, millis},
     spool::Spool,
 };
 use crate::{
@@ -165,10 +165,6 @@ impl Audit {
     pub async fn flush(&self) {
         self.records.flush().await;
     }
-}
-
-pub(super) fn millis<S: Serializer>(duration: &Duration, out: S) -> Result<S::Ok, S::Error> {
-    out.serialize_f64(duration.as_micros() as f64 / 1000.0)
 }
 
 fn rfc3339<S: Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {

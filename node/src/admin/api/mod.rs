@@ -1,0 +1,278 @@
+//! The methods of `slotmesh.v1.Admin`, whose comments in `admin.proto` are their contract.
+
+mod node;
+mod partners;
+mod services;
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
+
+use futures::{Stream, StreamExt, stream};
+use slotmesh_proto::v1::{self, admin_server::Admin};
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Result, Status, Streaming, codegen::BoxStream};
+
+use super::{
+    listings,
+    requests::{self, parse},
+    session,
+};
+use crate::{
+    access::ClientChange, name::Name, reload::Reloader, report, router::Router, session::SessionId,
+    telemetry::audit, wait::to_the_end,
+};
+
+type Reply<T> = Result<Response<T>>;
+
+/// What the API tells about the node's HTTP listener.
+pub struct Http {
+    pub url: String,
+    pub address: SocketAddr,
+    pub no_auth: bool,
+    /// Makes a link that opens the status page once.
+    pub page_link: Box<dyn Fn() -> String + Send + Sync>,
+}
+
+pub struct Api {
+    pub router: Arc<Router>,
+    pub reloader: Arc<Reloader>,
+    pub http: Http,
+    pub home: PathBuf,
+    pub tcp_address: Option<SocketAddr>,
+    pub started: Instant,
+    pub closing: CancellationToken,
+}
+
+impl Api {
+    fn require_serving(&self) -> Result<()> {
+        match self.router.registry.is_draining() {
+            true => Err(stopping()),
+            false => Ok(()),
+        }
+    }
+
+    fn stream<T: Send + 'static>(
+        &self,
+        items: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> Reply<BoxStream<T>> {
+        let closing = self.closing.clone();
+        let items = items.take_until(closing.clone().cancelled_owned());
+        // A stream that was cut short must not look complete.
+        let cut = stream::once(async move { closing.is_cancelled().then(|| Err(stopping())) });
+        reply(Box::pin(items.chain(cut.filter_map(std::future::ready))))
+    }
+}
+
+fn reply<T>(message: T) -> Reply<T> {
+    Ok(Response::new(message))
+}
+
+fn stopping() -> Status {
+    Status::unavailable("the node is stopping")
+}
+
+fn no_service(name: &Name) -> Status {
+    Status::not_found(format!("there is no local service `{name}`: `slotmesh list` shows them"))
+}
+
+#[tonic::async_trait]
+impl Admin for Api {
+    type WatchServicesStream = BoxStream<v1::WatchServicesResponse>;
+    type ReadLogsStream = BoxStream<v1::ReadLogsResponse>;
+    type OpenSessionStream = session::Events;
+    type ReadAuditStream = BoxStream<v1::ReadAuditResponse>;
+
+    async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::GetStatusResponse> {
+        reply(self.status())
+    }
+
+    async fn create_page_link(
+        &self,
+        _: Request<v1::CreatePageLinkRequest>,
+    ) -> Reply<v1::CreatePageLinkResponse> {
+        reply(v1::CreatePageLinkResponse { url: (self.http.page_link)() })
+    }
+
+    async fn reload(&self, _: Request<v1::ReloadRequest>) -> Reply<v1::ReloadResponse> {
+        self.reload_config().await.map(Response::new)
+    }
+
+    async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Reply<v1::DiagnoseResponse> {
+        self.examine(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn register_service(
+        &self,
+        request: Request<v1::RegisterServiceRequest>,
+    ) -> Reply<v1::RegisterServiceResponse> {
+        self.register(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn unregister_service(
+        &self,
+        request: Request<v1::UnregisterServiceRequest>,
+    ) -> Reply<v1::UnregisterServiceResponse> {
+        let name = parse(&request.get_ref().name)?;
+        self.router.registry.remove(name).await?;
+        reply(v1::UnregisterServiceResponse {})
+    }
+
+    async fn list_services(
+        &self,
+        _: Request<v1::ListServicesRequest>,
+    ) -> Reply<v1::ListServicesResponse> {
+        reply(v1::ListServicesResponse { services: listings::services(&self.router) })
+    }
+
+    async fn watch_services(
+        &self,
+        _: Request<v1::WatchServicesRequest>,
+    ) -> Reply<Self::WatchServicesStream> {
+        self.stream(services::watch(self.router.clone()))
+    }
+
+    async fn probe_service(
+        &self,
+        request: Request<v1::ProbeServiceRequest>,
+    ) -> Reply<v1::ProbeServiceResponse> {
+        let name = parse(&request.get_ref().name)?;
+        let view = self.router.registry.probe(&name).await.ok_or_else(|| no_service(&name))?;
+        reply(v1::ProbeServiceResponse { service: Some(listings::service(&view)) })
+    }
+
+    async fn read_logs(
+        &self,
+        request: Request<v1::ReadLogsRequest>,
+    ) -> Reply<Self::ReadLogsStream> {
+        let v1::ReadLogsRequest { service, follow } = request.into_inner();
+        let name = parse(&service)?;
+        self.router.registry.get(&name).ok_or_else(|| no_service(&name))?;
+        self.stream(self.router.processes.logs(&name, follow).map(listings::log_line).map(Ok))
+    }
+
+    async fn open_session(
+        &self,
+        request: Request<Streaming<v1::OpenSessionRequest>>,
+    ) -> Reply<Self::OpenSessionStream> {
+        reply(session::open(&self.router, request.into_inner()).await?)
+    }
+
+    async fn list_sessions(
+        &self,
+        _: Request<v1::ListSessionsRequest>,
+    ) -> Reply<v1::ListSessionsResponse> {
+        let fleet = report::fleet(&self.router).await.into_iter();
+        reply(v1::ListSessionsResponse { sessions: fleet.map(listings::member).collect() })
+    }
+
+    async fn end_session(
+        &self,
+        request: Request<v1::EndSessionRequest>,
+    ) -> Reply<v1::EndSessionResponse> {
+        let id = SessionId(request.get_ref().id);
+        if !self.router.registry.sessions().end(id) {
+            let cause = format!("there is no session {id}: `slotmesh ps` lists them");
+            return Err(Status::not_found(cause));
+        }
+        reply(v1::EndSessionResponse {})
+    }
+
+    async fn create_invite(
+        &self,
+        request: Request<v1::CreateInviteRequest>,
+    ) -> Reply<v1::CreateInviteResponse> {
+        self.invite(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_invites(
+        &self,
+        _: Request<v1::ListInvitesRequest>,
+    ) -> Reply<v1::ListInvitesResponse> {
+        let state = self.router.access.state();
+        let open = state.invites.iter().filter(|(_, invite)| invite.is_open());
+        reply(v1::ListInvitesResponse { invites: open.map(listings::invite).collect() })
+    }
+
+    async fn cancel_invite(
+        &self,
+        request: Request<v1::CancelInviteRequest>,
+    ) -> Reply<v1::CancelInviteResponse> {
+        self.router.access.cancel_invite(parse(&request.get_ref().name)?).await?;
+        reply(v1::CancelInviteResponse {})
+    }
+
+    async fn join_partner(
+        &self,
+        request: Request<v1::JoinPartnerRequest>,
+    ) -> Reply<v1::JoinPartnerResponse> {
+        self.join(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_partners(
+        &self,
+        _: Request<v1::ListPartnersRequest>,
+    ) -> Reply<v1::ListPartnersResponse> {
+        let partners = self.router.mesh.partners().into_iter().map(listings::partner).collect();
+        reply(v1::ListPartnersResponse { partners })
+    }
+
+    async fn update_partner(
+        &self,
+        request: Request<v1::UpdatePartnerRequest>,
+    ) -> Reply<v1::UpdatePartnerResponse> {
+        self.update(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn revoke_partner(
+        &self,
+        request: Request<v1::RevokePartnerRequest>,
+    ) -> Reply<v1::RevokePartnerResponse> {
+        let (name, mesh) = (parse(&request.get_ref().name)?, self.router.mesh.clone());
+        to_the_end(async move { mesh.revoke(name).await }).await?;
+        reply(v1::RevokePartnerResponse {})
+    }
+
+    async fn issue_token(
+        &self,
+        request: Request<v1::IssueTokenRequest>,
+    ) -> Reply<v1::IssueTokenResponse> {
+        let v1::IssueTokenRequest { name, targets, bridge } = request.into_inner();
+        let name = if name.is_empty() { Name::fixed("default") } else { parse(&name)? };
+        requests::check_globs(&targets)?;
+        let change = ClientChange { targets: Some(targets).filter(|t| !t.is_empty()), bridge };
+        let token = self.router.access.token(name, change).await?;
+        reply(v1::IssueTokenResponse { token: token.expose().into() })
+    }
+
+    async fn list_tokens(
+        &self,
+        _: Request<v1::ListTokensRequest>,
+    ) -> Reply<v1::ListTokensResponse> {
+        let tokens = self.router.access.state().clients.iter().map(listings::client).collect();
+        reply(v1::ListTokensResponse { tokens })
+    }
+
+    async fn revoke_token(
+        &self,
+        request: Request<v1::RevokeTokenRequest>,
+    ) -> Reply<v1::RevokeTokenResponse> {
+        self.router.access.revoke_token(parse(&request.get_ref().name)?).await?;
+        reply(v1::RevokeTokenResponse {})
+    }
+
+    async fn read_audit(
+        &self,
+        request: Request<v1::ReadAuditRequest>,
+    ) -> Reply<Self::ReadAuditStream> {
+        let v1::ReadAuditRequest { event, caller, service, tool, outcome, since, follow } =
+            request.into_inner();
+        let since = requests::time("since", since)?;
+        let filter = audit::Filter { event, caller, service, tool, outcome, since };
+        // What is still buffered happened before this call, so it belongs in the answer.
+        self.router.telemetry.flush_audit().await;
+        let records = audit::read(&self.home, filter, follow);
+        self.stream(records.map(|record| match record {
+            Ok(record) => Ok(v1::ReadAuditResponse { record }),
+            Err(error) => Err(Status::internal(format!("the audit log cannot be read: {error}"))),
+        }))
+    }
+}

@@ -1,0 +1,94 @@
+//! Pairing with partners, and what they are granted.
+
+use std::time::SystemTime;
+
+use slotmesh_proto::v1;
+use tonic::Result;
+
+use super::{Api, no_service};
+use crate::{
+    access::GrantChange,
+    admin::{
+        listings,
+        requests::{self, parse},
+        status::invalid,
+    },
+    config::{Grant, Partner, Period},
+    name::Name,
+    router::Router,
+    wait::to_the_end,
+};
+
+const INVITE_LIFETIME: Period = Period::secs(24 * 3600);
+
+impl Api {
+    pub(super) async fn invite(
+        &self,
+        request: v1::CreateInviteRequest,
+    ) -> Result<v1::CreateInviteResponse> {
+        let name: Name = parse(&request.name)?;
+        let valid_for =
+            requests::period("valid_for", request.valid_for)?.unwrap_or(INVITE_LIFETIME);
+        let (terms, router) = (request.terms.unwrap_or_default(), self.router.clone());
+        let invite = async move {
+            let terms = Partner {
+                grants: new_grants(&router, &terms.grants)?,
+                relay: terms.relay(),
+                max_sessions: requests::count(terms.max_sessions),
+                rate: terms.rate,
+                ..Partner::default()
+            };
+            let ticket = router.mesh.invite(name.clone(), terms, valid_for.get()).await?;
+            let invite = router.access.state().invites.get_key_value(&name).map(listings::invite);
+            Ok(v1::CreateInviteResponse { ticket, invite })
+        };
+        self.router.registry.change(invite).await
+    }
+
+    pub(super) async fn join(
+        &self,
+        request: v1::JoinPartnerRequest,
+    ) -> Result<v1::JoinPartnerResponse> {
+        self.require_serving()?;
+        let (name, mesh) = (parse(&request.name)?, self.router.mesh.clone());
+        let view = to_the_end(async move { mesh.join(&request.ticket, name).await }).await?;
+        let services = listings::shared(&self.router, Some(&view.name));
+        Ok(v1::JoinPartnerResponse { partner: Some(listings::partner(view)), services })
+    }
+
+    pub(super) async fn update(
+        &self,
+        request: v1::UpdatePartnerRequest,
+    ) -> Result<v1::UpdatePartnerResponse> {
+        let (name, add) = (parse(&request.name)?, request.add.unwrap_or_default());
+        let router = self.router.clone();
+        let update = async move {
+            let change = GrantChange {
+                remove: requests::grants(&request.remove)?,
+                add: new_grants(&router, &add.grants)?,
+                relay: add.relay,
+                max_sessions: requests::count(add.max_sessions),
+                rate: add.rate,
+            };
+            let partner = match router.access.state().partners.get(&name) {
+                Some(partner) if change == GrantChange::default() => partner.clone(),
+                _ => router.access.grant(name, change).await?,
+            };
+            Ok(v1::UpdatePartnerResponse { terms: Some(listings::terms(&partner)) })
+        };
+        self.router.registry.change(update).await
+    }
+}
+
+/// Reads grants that are about to be given. One on a missing service would be a typing mistake, or
+/// would open a later service of that name unnoticed.
+fn new_grants(router: &Router, grants: &[String]) -> Result<Vec<Grant>> {
+    let grants = requests::grants(grants)?;
+    for grant in &grants {
+        router.registry.get(&grant.service).ok_or_else(|| no_service(&grant.service))?;
+        if !grant.is_live(SystemTime::now()) {
+            return Err(invalid(format!("`{grant}` has already expired")));
+        }
+    }
+    Ok(grants)
+}

@@ -1,0 +1,62 @@
+//! Registering services, and watching them.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{Stream, stream};
+use slotmesh_proto::v1;
+use tonic::{Result, Status};
+
+use super::Api;
+use crate::{
+    admin::{
+        listings,
+        requests::{self, parse},
+        status::invalid,
+    },
+    router::Router,
+    wait,
+};
+
+/// How often a watch looks for what the registry does not announce: slots, and partners' services.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+impl Api {
+    pub(super) async fn register(
+        &self,
+        request: v1::RegisterServiceRequest,
+    ) -> Result<v1::RegisterServiceResponse> {
+        self.require_serving()?;
+        let name = parse(&request.name)?;
+        let spec = requests::spec(request.spec.unwrap_or_default())?;
+        let (view, unchanged) = match self.router.registry.get(&name) {
+            Some(view) if request.allow_unchanged && *view.spec == spec => (Some(view), true),
+            Some(view) if request.allow_unchanged || request.validate_only => {
+                let other = if *view.spec == spec { "" } else { " with other settings" };
+                let cause = format!("a service `{name}` already exists{other}: remove it first");
+                return Err(Status::already_exists(cause));
+            }
+            None if request.validate_only => {
+                wait::blocking(move || spec.validate()).await.map_err(invalid)?;
+                (None, false)
+            }
+            _ => (Some(self.router.registry.add(name, spec).await?), false),
+        };
+        let service = view.as_ref().map(listings::service);
+        Ok(v1::RegisterServiceResponse { service, unchanged })
+    }
+}
+
+/// The whole listing, at once and then whenever it differs.
+pub fn watch(router: Arc<Router>) -> impl Stream<Item = Result<v1::WatchServicesResponse>> {
+    let start = (router.clone(), router.registry.watch(), None);
+    stream::unfold(start, |(router, mut changes, sent)| async move {
+        loop {
+            let services = listings::services(&router);
+            if sent.as_ref() != Some(&services) {
+                let next = (router, changes, Some(services.clone()));
+                return Some((Ok(v1::WatchServicesResponse { services }), next));
+            }
+            tokio::time::timeout(WATCH_INTERVAL, changes.changed()).await.ok();
+        }
+    })
+}

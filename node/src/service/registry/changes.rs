@@ -1,0 +1,203 @@
+//! Registering, removing and reloading services, one change at a time.
+
+use std::{
+    future,
+    sync::{Arc, Weak},
+};
+
+use tokio::time::timeout;
+use tracing::info;
+
+use super::Registry;
+use crate::{
+    config::{Config, Origin, ServiceSpec},
+    name::{Name, Target},
+    service::{ServiceView, offering::Offering, probe::ProbeError, slots::Slots},
+    session::{End, EndReason},
+    store::{ChangeError, Table},
+    wait::{blocking, to_the_end},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum AddError {
+    #[error(transparent)]
+    Change(#[from] ChangeError),
+    #[error("{}", .0.detailed())]
+    Probe(End),
+}
+
+/// A name that is being tried out. Its logs and counters go unless it ends up registered.
+struct Trial<'a>(&'a Registry, Name);
+
+impl Drop for Trial<'_> {
+    fn drop(&mut self) {
+        if self.0.find(&self.1).is_none() {
+            self.0.forget(&self.1);
+        }
+    }
+}
+
+impl Registry {
+    /// Brings up the stored services and the config file's. Nothing starts unless all can.
+    pub async fn start(&self, config: Arc<Config>) -> Result<(), ChangeError> {
+        let mut stored = Vec::new();
+        for (name, spec) in self.store.load(Table::Services)? {
+            if config.services.contains_key(&name) {
+                return Err(ChangeError::stored_already("service", &name));
+            }
+            stored.push(self.prepare(name, Origin::Api, spec)?);
+        }
+        // A service that left the file while the node was down takes its grants with it.
+        let mut gone = self.access().state().granted_services();
+        gone.retain(|name| {
+            !config.services.contains_key(name) && stored.iter().all(|s| s.name != *name)
+        });
+        self.apply_without(config, gone).await?;
+        stored.into_iter().for_each(|service| self.install(service));
+        Ok(())
+    }
+
+    /// Validates, probes and stores a service. If any of that fails, nothing is registered.
+    pub async fn add(
+        self: &Arc<Self>,
+        name: Name,
+        spec: ServiceSpec,
+    ) -> Result<ServiceView, AddError> {
+        let spec = blocking(move || spec.validate().map(|()| spec)).await;
+        let spec = spec.map_err(|invalid| ChangeError::Invalid(invalid.to_string()))?;
+        self.check_free(&name)?;
+        let service = self.prepare(name, Origin::Api, spec)?;
+        let _trial = Trial(self, service.name.clone());
+        self.sessions().telemetry().track(&service.name);
+        let offer = service.examine().await.map_err(|error| match error {
+            ProbeError::Failed(end) => AddError::Probe(end),
+            ProbeError::Busy => {
+                let cause = "the node is draining, or has no process free for a probe";
+                ChangeError::Precondition(cause.into()).into()
+            }
+        })?;
+        service.record(Ok(offer));
+        let _ = service.started.set(());
+        let this = self.clone();
+        let register = async move {
+            this.check_free(&service.name)?;
+            let (store, new) = (this.store.clone(), service.clone());
+            blocking(move || store.commit(|db| db.put(Table::Services, &new.name, &new.spec)))
+                .await?;
+            this.install(service.clone());
+            Ok(service.view())
+        };
+        self.change(register).await.map_err(AddError::Change)
+    }
+
+    /// Unregisters a service, drops its grants and ends its sessions.
+    pub async fn remove(self: &Arc<Self>, name: Name) -> Result<(), ChangeError> {
+        let this = self.clone();
+        self.change(async move {
+            match this.find(&name).map(|service| service.origin) {
+                Some(Origin::Api) => this.access().forget_service(name.clone()).await?,
+                Some(Origin::Config) => return Err(ChangeError::owned_by_config("service", &name)),
+                None => return Err(ChangeError::NotFound(format!("there is no service `{name}`"))),
+            }
+            this.uninstall(&name);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Takes the config file's services, partners and clients in place of its earlier ones, or, on
+    /// any error, changes nothing. A service whose settings are the same is left alone.
+    pub async fn apply(self: &Arc<Self>, config: Arc<Config>) -> Result<(), ChangeError> {
+        let this = self.clone();
+        self.change(async move {
+            let from_file = this.list().into_iter().filter(|s| s.origin == Origin::Config);
+            let gone = from_file.map(|s| s.name).filter(|name| !config.services.contains_key(name));
+            this.apply_without(config.clone(), gone.collect()).await
+        })
+        .await
+    }
+
+    async fn apply_without(&self, config: Arc<Config>, gone: Vec<Name>) -> Result<(), ChangeError> {
+        let mut fresh = Vec::new();
+        for (name, spec) in &config.services {
+            match self.find(name) {
+                Some(old) if old.origin == Origin::Api => {
+                    return Err(ChangeError::stored_already("service", name));
+                }
+                Some(old) if *old.spec == *spec => {}
+                _ => fresh.push(self.prepare(name.clone(), Origin::Config, spec.clone())?),
+            }
+        }
+        self.access().apply(config, gone.clone()).await?;
+        gone.iter().for_each(|name| self.uninstall(name));
+        fresh.into_iter().for_each(|service| self.install(service));
+        Ok(())
+    }
+
+    /// Runs one change at a time, and to its end even if the caller goes away. No service comes or
+    /// goes meanwhile, so a grant that is given in one cannot outlive its service.
+    pub async fn change<T: Send + 'static>(
+        &self,
+        change: impl Future<Output = T> + Send + 'static,
+    ) -> T {
+        let turn = self.changing.clone().lock_owned().await;
+        to_the_end(async move { (change.await, turn).0 }).await
+    }
+
+    fn prepare(
+        &self,
+        name: Name,
+        origin: Origin,
+        spec: ServiceSpec,
+    ) -> Result<Arc<Offering>, ChangeError> {
+        let slots = {
+            let mut all = self.slots.lock();
+            all.retain(|_, slots| slots.strong_count() > 0);
+            let slots = all.get(&name).and_then(Weak::upgrade);
+            let slots = slots.unwrap_or_else(|| Slots::new(spec.slots()));
+            all.insert(name.clone(), Arc::downgrade(&slots));
+            slots
+        };
+        Offering::new(name.clone(), origin, spec, slots, self.shared.clone())
+            .map_err(|cause| ChangeError::Invalid(format!("the service `{name}`: {cause}")))
+    }
+
+    fn install(&self, service: Arc<Offering>) {
+        let name = &service.name;
+        if let Some(old) = self.services.write().insert(name.clone(), service.clone()) {
+            let end = EndReason::Stopped.because(format!("the settings of `{name}` changed"));
+            let (grace, removed) =
+                (self.shared.limits.drain_timeout, service.retirement.over.clone());
+            old.retire(async move {
+                timeout(grace.get(), removed.wait()).await.cloned().unwrap_or(end)
+            });
+        }
+        self.sessions().telemetry().track(name);
+        service.launch();
+        info!(service = %name, "service registered");
+        self.shared.changed.send_replace(());
+    }
+
+    fn uninstall(&self, name: &Name) {
+        let Some(old) = self.services.write().remove(name) else { return };
+        old.retire(future::ready(EndReason::Stopped.because(format!("`{name}` was removed"))));
+        self.forget(name);
+        info!(service = %name, "service removed");
+        self.shared.changed.send_replace(());
+    }
+
+    fn forget(&self, name: &Name) {
+        self.shared.processes.forget(name);
+        self.sessions().telemetry().forget(&Target::local(name.clone()));
+    }
+
+    fn check_free(&self, name: &Name) -> Result<(), ChangeError> {
+        match self.find(name).map(|service| service.origin) {
+            None => Ok(()),
+            Some(Origin::Config) => Err(ChangeError::owned_by_config("service", name)),
+            Some(Origin::Api) => Err(ChangeError::Exists(format!(
+                "there is already a service `{name}`: `slotmesh remove {name}` frees the name"
+            ))),
+        }
+    }
+}

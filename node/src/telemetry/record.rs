@@ -1,0 +1,93 @@
+//! What is kept of a request, for the audit log, the counters and the traces alike.
+
+use std::{borrow::Cow, sync::Arc, time::Duration};
+
+use serde::{Serialize, Serializer};
+
+use crate::message::Message;
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Ok,
+    /// The tool ran and reported a failure.
+    ToolError,
+    /// The server answered with a JSON-RPC error.
+    Error,
+    /// No grant covers it.
+    Denied,
+    OverQuota,
+    Cancelled,
+    TimedOut,
+    /// The session ended first.
+    Lost,
+}
+
+impl Outcome {
+    pub(super) const ALL: [Self; 8] = [
+        Self::Ok,
+        Self::ToolError,
+        Self::Error,
+        Self::Denied,
+        Self::OverQuota,
+        Self::Cancelled,
+        Self::TimedOut,
+        Self::Lost,
+    ];
+
+    /// What a server's reply amounts to.
+    pub fn of(reply: &Message) -> Self {
+        match reply.error() {
+            Some(_) => Self::Error,
+            None if reply.is_tool_error() => Self::ToolError,
+            None => Self::Ok,
+        }
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::ToolError => "tool_error",
+            Self::Error => "error",
+            Self::Denied => "denied",
+            Self::OverQuota => "over_quota",
+            Self::Cancelled => "cancelled",
+            Self::TimedOut => "timed_out",
+            Self::Lost => "lost",
+        }
+    }
+
+    pub(super) fn is_refusal(self) -> bool {
+        matches!(self, Self::Denied | Self::OverQuota)
+    }
+}
+
+/// Whose session it is, and to what.
+#[derive(Serialize)]
+pub(super) struct Party {
+    pub session: u64,
+    pub caller: String,
+    pub service: String,
+}
+
+/// A request that has ended. It holds no argument and no result.
+#[derive(Clone, Serialize)]
+pub(super) struct Finished {
+    #[serde(flatten)]
+    pub party: Arc<Party>,
+    pub method: Cow<'static, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool: Option<String>,
+    /// The server may have read another method or tool than the one recorded.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ambiguous: bool,
+    pub outcome: &'static str,
+    #[serde(rename = "duration_ms", serialize_with = "millis")]
+    pub duration: Duration,
+    pub request_bytes: usize,
+    pub reply_bytes: usize,
+}
+
+pub(super) fn millis<S: Serializer>(duration: &Duration, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_f64(duration.as_micros() as f64 / 1000.0)
+}
