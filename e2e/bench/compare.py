@@ -92,14 +92,19 @@ class Row:
     peer: str
     at_most: float | None = None
     at_least: float | None = None
+    floor: bool = False
+    """Whether the relay that checks nothing takes turns too."""
 
     def run(self, effort: Effort, *, alone: bool) -> list[str]:
-        ours, *theirs = self._medians(effort, [self.ours, *([] if alone else [PEERS[self.peer]])])
-        cells = [self.figure, self.measure.unit(ours)]
-        for peer in theirs:
-            ratio = ours / peer
-            cells += [self.peer, self.measure.unit(peer), times(ratio), *self._verdict(ratio)]
-        return cells
+        if alone:
+            return [self.figure, self.measure.unit(*self._medians(effort, [self.ours]))]
+        starts = [self.ours, PEERS[self.peer], *([Stage.floor] if self.floor else [])]
+        ours, peer, *floor = self._medians(effort, starts)
+        return [
+            *(self.figure, self.measure.unit(ours), self.peer, self.measure.unit(peer)),
+            *(times(ours / peer), *self._verdict(ours / peer)),
+            times(floor[0] / peer) if floor else "",
+        ]
 
     def _medians(self, effort: Effort, starts: list[Start]) -> list[float]:
         measure = self.measure
@@ -126,11 +131,11 @@ class Row:
         return ["", ""]
 
 
-HEAD = ["figure (median)", "slotmesh", "peer", "its figure", "ratio", "target", ""]
+HEAD = ["figure (median)", "slotmesh", "peer", "its figure", "ratio", "target", "", "floor"]
 LOCAL, MESH_HTTP, MESH_STDIO = Stage.slotmesh, Stage.slotmesh_mesh_http, Stage.slotmesh_mesh_stdio
 ROWS = {
-    "call": Row("call, HTTP to stdio", LATENCY, LOCAL, "mcp-proxy", 0.7),
-    "cpu": Row("gateway CPU for a call", CPU, LOCAL, "mcp-proxy", 0.5),
+    "call": Row("call, HTTP to stdio", LATENCY, LOCAL, "mcp-proxy", 0.7, floor=True),
+    "cpu": Row("gateway CPU for a call", CPU, LOCAL, "mcp-proxy", 0.5, floor=True),
     "large": Row("1 MiB reply", LARGE, LOCAL, "mcp-proxy", 0.6),
     "rate": Row("calls a second, 8 sessions", RATE, LOCAL, "mcp-proxy", at_least=1.3),
     "memory": Row("idle memory", MEMORY, LOCAL, "mcp-proxy", 1.5),

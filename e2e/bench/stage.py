@@ -111,6 +111,11 @@ class Stage(ExitStack):
         pair(owner, guest, "svc", invite=["--rate", "0"])
         return guest
 
+    def floor(self, server: Command) -> Client:
+        port = _free_port()
+        pid = self._serve([tools.load(), "relay", f"127.0.0.1:{port}", *server], port)
+        return self._client(["echo", "http", f"127.0.0.1:{port}", "/"], [pid])
+
     def mcp_proxy(self, server: Command) -> Client:
         port, config = _free_port(), self.folder / "mcp-proxy.toml"
         config.write_text(f"""

@@ -1,7 +1,8 @@
-//! The benchmark's client and its stdio server.
+//! The benchmark's client, its stdio server, and the relay that gives its floor.
 //!
 //! ```text
 //! bench-load serve
+//! bench-load relay HOST:PORT COMMAND [ARG]...
 //! bench-load TOOL http HOST:PORT PATH [TOKEN]
 //! bench-load TOOL stdio COMMAND [ARG]...
 //! ```
@@ -16,6 +17,7 @@
 //! close                             ends every session
 //! ```
 
+mod floor;
 mod http;
 mod server;
 mod session;
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let done = match arguments.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
         ["serve"] => server::serve(),
+        ["relay", address, command, arguments @ ..] => floor::relay(address, command, arguments),
         [tool, "http", address, path, token @ ..] => {
             obey(tool, || Ok(http::Http::new(address, path, token.first().copied())))
         }
