@@ -65,8 +65,8 @@ def _sessions(stage: Stage, count: int) -> Figures:
         wait_for("the trees to end", lambda: all(r["role"] == "spare" for r in node.json("ps")))
 
     yield "close them all", _timed(close), seconds
-    proc.settle()
-    yield "node memory still added after that", proc.resident(node.pid) - empty, memory
+    time.sleep(2 * IDLE_SECONDS)
+    yield "node memory still added 6 s later", proc.resident(node.pid) - empty, memory
 
 
 def _services(stage: Stage, count: int) -> Figures:

@@ -1,5 +1,7 @@
 //! The most costly input that each limit lets through, with the node under a cap on its memory.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures::future::join_all;
 use slotmesh_tests::{
@@ -9,6 +11,7 @@ use slotmesh_tests::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    time::sleep,
 };
 
 on_both_routes!(
@@ -28,7 +31,7 @@ struct Capped {
 }
 
 impl Capped {
-    /// `settings` belong to `[node]`.
+    /// `settings` begin in `[node]`.
     async fn start(route: Route, settings: &str) -> Self {
         let node = format!("[node]\nmax_message_size = '16 MiB'\n{settings}\n");
         let capped = |config: String| TestNode::builder().ulimit("-d 524288").config(config);
@@ -78,10 +81,12 @@ async fn a_clients_capabilities_are_not_parsed_for_a_listing(route: Route) {
 async fn replies_that_nobody_reads_make_their_server_wait(route: Route) {
     let capped = Capped::start(route, "stall_timeout = '3s'").await;
     let session = capped.site.session().await;
-    let ask = |id: u32| session.post(rpc::call(id, "big", json!({"bytes": 4 * MIB}))).send();
-    let _unread = join_all((0..100).map(ask)).await;
+    // Far more than the kernel's buffers take. Every other one is asked for in a batch.
+    let call = |id: u32| rpc::call(id, "big", json!({"bytes": 15 * MIB}));
+    let ask = |id| session.post(if id % 2 == 0 { call(id) } else { json!([call(id)]) }).send();
+    let _unread = join_all((0..40).map(ask)).await;
     procfs::ended(session.pid()).await;
-    capped.assert_grew_by_less_than(160);
+    capped.assert_grew_by_less_than(256);
 }
 
 async fn a_batchs_replies_leave_as_they_come(route: Route) {
@@ -110,7 +115,7 @@ async fn a_request_of_the_largest_size_survives_a_longer_id(route: Route) {
 
 #[tokio::test]
 async fn large_bodies_take_turns() {
-    let capped = Capped::start(Route::Local, "").await;
+    let capped = Capped::start(Route::Local, "[http]\nread_timeout = '1h'").await;
     let note = |bytes| rpc::notification("x", json!({"pad": "x".repeat(bytes)})).to_string();
     let body = Bytes::from(note(LARGEST - 100));
     let post = || capped.site.owner.http.post("/mcp/fx", "").body(body.clone()).reply();
@@ -124,20 +129,30 @@ async fn large_bodies_take_turns() {
 async fn one_clients_uploads_do_not_hold_up_anothers() {
     let config = "[node]\nmax_message_size = '16 MiB'\n[http]\nread_timeout = '1h'\n";
     let node = TestNode::start(&format!("{config}{}", service("fx", &[], ""))).await;
-    let head = format!(
-        "POST /mcp/fx HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\n\
-         Expect: 100-continue\r\nContent-Length: {LARGEST}\r\n\r\n",
-        node.token
-    );
-    let mut uploads = Vec::new();
-    for _ in 0..4 {
-        let (status, connection) = first_status(&node, &head).await;
-        assert_eq!(status, "HTTP/1.1 100");
-        uploads.push(connection);
-    }
+    let _uploads = fill_the_room(&node).await;
     node.session("fx").await.assert_works().await;
     let (other, text) = (node.client("other").await.session("fx").await, "x".repeat(MIB));
     assert!(other.call("echo", json!({"text": text})).await == text);
+}
+
+#[tokio::test]
+async fn a_large_body_that_finds_no_room_is_told_so() {
+    let config = "[node]\nmax_message_size = '16 MiB'\n[http]\nread_timeout = '3s'\n";
+    let node = TestNode::start(config).await;
+    let mut uploads = fill_the_room(&node).await;
+    let trickle = async {
+        loop {
+            for upload in &mut uploads {
+                upload.write_all(b" ").await.unwrap();
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+    };
+    let reply = tokio::select! {
+        reply = node.http.post("/mcp", " ".repeat(8 * MIB)).reply() => reply,
+        () = trickle => unreachable!(),
+    };
+    assert_contains!(reply.assert_status(503).error(), "send fewer at once");
 }
 
 #[tokio::test]
@@ -145,6 +160,22 @@ async fn a_head_that_never_ends_is_refused_early() {
     let node = TestNode::start("[http]\nread_timeout = '1h'").await;
     let head = format!("GET /healthz HTTP/1.1\r\nHost: localhost\r\nX: {}", "x".repeat(32 << 10));
     assert_eq!(first_status(&node, &head).await.0, "HTTP/1.1 431");
+}
+
+/// Begins as many of the largest bodies as the default client has room for.
+async fn fill_the_room(node: &TestNode) -> Vec<TcpStream> {
+    let head = format!(
+        "POST /mcp/fx HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\n\
+         Expect: 100-continue\r\nContent-Length: {LARGEST}\r\n\r\n",
+        node.token
+    );
+    let mut uploads = Vec::new();
+    for _ in 0..4 {
+        let (status, connection) = first_status(node, &head).await;
+        assert_eq!(status, "HTTP/1.1 100");
+        uploads.push(connection);
+    }
+    uploads
 }
 
 async fn first_status(node: &TestNode, sent: &str) -> (String, TcpStream) {

@@ -13,7 +13,7 @@ use crate::{access::Caller, config::Size};
 /// Smaller messages are not counted: the number of connections bounds them.
 pub const SMALL: usize = 64 << 10;
 /// How many messages of the largest size an allowance holds.
-pub const LARGEST_AT_ONCE: usize = 4;
+const LARGEST_AT_ONCE: usize = 4;
 
 /// Counts in KiB.
 #[derive(Clone)]
@@ -24,7 +24,7 @@ pub struct Share(OwnedSemaphorePermit);
 
 impl Allowance {
     pub fn new(largest: Size) -> Self {
-        // Never less than a batch's replies may take while they are gathered.
+        // A low limit on size is no reason to run few requests at once.
         let largest = largest.bytes().max(16 << 20).div_ceil(1024);
         Self(Arc::new(Semaphore::new(LARGEST_AT_ONCE * largest)))
     }

@@ -17,6 +17,7 @@ use hyper::body::{Frame, SizeHint};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
+    allowance,
     events::{Event, Events},
     rejection::Rejection,
     request::Call,
@@ -26,8 +27,9 @@ use crate::message::{Message, json::enclose, mcp::code};
 pub type Response = http::Response<Body>;
 
 const JSON: &str = "application/json";
-/// A batch's replies are gathered into one body up to this size, and streamed beyond it.
-const MAX_GATHERED: usize = 8 << 20;
+/// A batch's replies are gathered into one body up to this size, and streamed beyond it. One that
+/// counts against an allowance must not wait for others, which may be waiting for its room.
+const MAX_GATHERED: usize = allowance::SMALL;
 
 pub enum Body {
     Full(Bytes),

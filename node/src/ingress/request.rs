@@ -9,7 +9,7 @@ use hyper::body::{Body, Incoming};
 use tokio::time::timeout;
 
 use super::{
-    allowance::{Allowance, Allowances, LARGEST_AT_ONCE, SMALL, Share},
+    allowance::{Allowances, SMALL, Share},
     rejection::Rejection,
 };
 use crate::{access::Caller, message::Packet, name::Target, wait::within};
@@ -71,11 +71,20 @@ pub async fn read(
     let limit = allowances.largest;
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     let mut whole = BytesMut::new();
-    while declared.max(whole.len()) <= limit.bytes() {
-        if call.share.is_none() && declared.max(whole.len()) > SMALL {
-            let most = if declared > 0 { declared } else { limit.bytes() };
-            call.share =
-                Box::pin(wait_for_room(allowances.of(&call.caller), most, patience)).await?;
+    let rejection = loop {
+        let size = declared.max(whole.len());
+        if size > limit.bytes() {
+            let cause = format!("the body is larger than the limit of {limit} (max_message_size)");
+            break Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, cause);
+        }
+        if size > SMALL && call.share.is_none() {
+            let allowance = allowances.of(&call.caller);
+            let room = allowance.take(if declared > 0 { declared } else { limit.bytes() });
+            let Ok(share) = Box::pin(timeout(patience, room)).await else {
+                let cause = "this client's other large requests fill its room: send fewer at once";
+                break Rejection::new(StatusCode::SERVICE_UNAVAILABLE, cause);
+            };
+            call.share = share;
         }
         let Some(chunk) = next_chunk(&mut body, patience).await? else {
             call.share.iter_mut().for_each(|share| share.shrink_to(whole.len()));
@@ -86,7 +95,7 @@ pub async fn read(
         }
         whole.reserve(declared.saturating_sub(whole.len()));
         whole.extend_from_slice(&chunk);
-    }
+    };
     // A client that is still sending would see a reset in place of the reason.
     let is_sending = !whole.is_empty() || !call.head.headers.contains_key(header::EXPECT);
     drop((whole, call.share.take()));
@@ -96,22 +105,7 @@ pub async fn read(
     {
         to_discard = to_discard.saturating_sub(chunk.len());
     }
-    let cause = format!("the body is larger than the limit of {limit} (max_message_size)");
-    Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, cause))
-}
-
-async fn wait_for_room(
-    allowance: Allowance,
-    bytes: usize,
-    patience: Duration,
-) -> Result<Option<Share>, Rejection> {
-    timeout(patience, allowance.take(bytes)).await.map_err(|_| {
-        let cause = format!(
-            "this client's other large requests take up {LARGEST_AT_ONCE} times \
-             `max_message_size`: send fewer at once"
-        );
-        Rejection::new(StatusCode::SERVICE_UNAVAILABLE, cause)
-    })
+    Err(rejection)
 }
 
 async fn next_chunk(body: &mut Incoming, patience: Duration) -> Result<Option<Bytes>, Rejection> {

@@ -43,8 +43,11 @@ impl Offering {
             if healthy {
                 sleep(REST).await;
                 // A server that is still starting, or waits for a login, may list its tools later.
-                let pause = if self.view().offer.unlisted { relist } else { ROUTINE };
-                relist = (relist * 4).min(ROUTINE);
+                let (pause, next) = match self.view().offer.unlisted {
+                    true => (relist, (relist * 4).min(ROUTINE)),
+                    false => (ROUTINE, FIRST_RETRY),
+                };
+                relist = next;
                 let _routine = timeout(pause, self.suspect.notified()).await;
                 (healthy, retry) = (false, FIRST_RETRY);
             } else {

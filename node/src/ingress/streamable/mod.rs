@@ -102,9 +102,10 @@ async fn exchange(
     is_handshake: bool,
 ) -> Result<Response, Rejection> {
     let expect = if packet.batch { Expect::Batch } else { Expect::One(reply::status_of) };
-    let stream = streams.post(packet.messages, call.accepts_events, is_handshake).await?;
-    call.share = None;
-    match stream {
+    match streams
+        .post(packet.messages, call.share.take(), call.accepts_events, is_handshake)
+        .await?
+    {
         Some(stream) => Ok(reply::with_messages(&call, expect, stream).await),
         None => Ok(reply::empty(StatusCode::ACCEPTED)),
     }

@@ -15,7 +15,7 @@ use tokio::{sync::Notify, time::sleep};
 use crate::{
     config::{NodeConfig, Period},
     ingress::{
-        allowance::{Allowance, SMALL},
+        allowance::{Allowance, SMALL, Share},
         rejection::Rejection,
     },
     message::{
@@ -75,9 +75,11 @@ impl Streams {
     }
 
     /// Sends messages to the server. If any is a request, returns the stream of its replies.
+    /// `share` is kept until they are all sent.
     pub async fn post(
         self: &Arc<Self>,
         messages: Vec<Message>,
+        share: Option<Share>,
         streams: bool,
         is_handshake: bool,
     ) -> Result<Option<Outlet>, Rejection> {
@@ -89,7 +91,8 @@ impl Streams {
             Some(outlet) if unsent.len() > 1 => {
                 let this = self.clone();
                 // Requests that the session's end keeps from being sent count as abandoned.
-                outlet.sending = Some(Box::pin(async move { drop(this.send(unsent).await) }));
+                outlet.sending =
+                    Some(Box::pin(async move { drop((this.send(unsent).await, share)) }));
             }
             Some(outlet) if is_handshake => {
                 outlet.is_handshake = true;
