@@ -119,6 +119,24 @@ async fn a_sandbox_that_would_open_the_home_is_refused() {
 }
 
 #[tokio::test]
+async fn a_sandbox_that_would_open_a_key_outside_the_home_is_refused() {
+    needs!(landlock_has(ABI::V3), "Landlock as of Linux 6.2");
+    let (keys, links) = (Scratch::new(), Scratch::new());
+    let beside = keys.write("beside", "x");
+    std::os::unix::fs::symlink(keys.path(""), links.path("keys")).unwrap();
+    let reading = |name, path| service(name, &[], &format!("sandbox.read = {}", json!([path])));
+    let config = format!("[mesh]\nkey_file = {}\n", json!(links.path("keys/node.key")))
+        + &reading("folder", keys.path(""))
+        + &reading("link", links.path("keys"))
+        + &reading("beside", beside);
+    let node = TestNode::start(&config).await;
+    for name in ["folder", "link"] {
+        assert_contains!(node.listing(name).await["reason"], "would open the node's private key");
+    }
+    node.session("beside").await.assert_works().await;
+}
+
+#[tokio::test]
 async fn a_sandboxed_server_does_not_start_on_a_kernel_without_landlock() {
     let scratch = Scratch::new();
     let record = scratch.record();

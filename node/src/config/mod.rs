@@ -275,6 +275,12 @@ impl Config {
         Ok(())
     }
 
+    /// The private keys that the file names.
+    pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
+        let tls = self.http.tls.iter().chain(&self.admin.tls).map(|tls| &tls.key);
+        tls.chain(&self.mesh.key_file)
+    }
+
     /// The tables that differ from `running` and that only a restart applies.
     pub fn needs_restart(&self, running: &Self) -> Vec<&'static str> {
         let changes = [

@@ -59,8 +59,7 @@ pub fn modes(Setup { home, file, config, .. }: &Setup) -> Vec<Finding> {
         warnings.extend(loose(&path, 0o077, "only the home's own mode protects it", "go="));
     }
     // A group is how a service manager or Kubernetes hands a key to the node.
-    let tls = config.http.tls.iter().chain(&config.admin.tls).map(|tls| &tls.key);
-    for key in tls.chain(&config.mesh.key_file) {
+    for key in config.key_files() {
         failures.extend(loose(key, 0o027, "others can read or replace this private key", "g-w,o="));
     }
     if let Some(file) = file {

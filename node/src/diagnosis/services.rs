@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Check, Finding, Setup};
 use crate::{
-    process,
+    process::{self, Private},
     service::{Health, Registry, ServiceView},
 };
 
@@ -16,9 +16,9 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(30);
 const PROBES_AT_ONCE: usize = 8;
 
 pub fn executables(setup: &Setup) -> Vec<Finding> {
-    let check = Check("executables");
+    let (check, private) = (Check("executables"), Private::of(&setup.home, &setup.config));
     let problems = setup.commands().filter_map(|(name, spec)| {
-        let (cause, fix) = match (spec.validate(), process::check_containment(spec, &setup.home)) {
+        let (cause, fix) = match (spec.validate(), process::check_containment(spec, &private)) {
             (Err(invalid), _) => {
                 (invalid.to_string(), "put it back, or give the service a new path")
             }

@@ -89,7 +89,7 @@ async fn serve(
     let state = home.path().join("state.db");
     let store = Arc::new(Store::open(&state).with_context(|| format!("{}", state.display()))?);
     let telemetry = Telemetry::start(config, home.path())?;
-    let processes = Processes::start(home.path(), telemetry.clone())?;
+    let processes = Processes::start(home.path(), config, telemetry.clone())?;
     let http = Listener::bind(config.http.listen, config.http.tls.as_ref(), config)?;
     let metrics = config.metrics.listen.map(|at| Listener::bind(at, None, config)).transpose()?;
 

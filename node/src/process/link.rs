@@ -18,7 +18,7 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::mask::Mask;
+use super::{mask::Mask, private::Private};
 use crate::config::Sandbox;
 
 /// A supervisor's `argv[0]` and process name. `pkill slotmesh` must not match it.
@@ -38,8 +38,7 @@ pub struct Plan {
     pub cwd: Option<PathBuf>,
     pub user: Option<String>,
     pub sandbox: Option<Sandbox>,
-    /// The node's home, which no sandbox may open.
-    pub home: OsString,
+    pub private: Private,
     pub max_memory: Option<u64>,
     pub descriptor_limit: Option<u64>,
     pub mark: u64,

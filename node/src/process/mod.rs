@@ -10,6 +10,7 @@ mod logs;
 mod mark;
 mod mask;
 mod plan;
+mod private;
 mod procfs;
 mod supervisor;
 mod sys;
@@ -36,6 +37,7 @@ pub use self::{
     inspect::{Anomaly, Capacity, leftovers},
     life::StartError,
     logs::LogLine,
+    private::Private,
     procfs::{Usage, is_running, own_usage},
     supervisor::{check_containment, supervise_if_asked},
     sys::{return_free_memory, return_large_allocations},
@@ -43,7 +45,7 @@ pub use self::{
 };
 use self::{logs::Log, mark::Marks, plan::Setting, tree::Shared};
 use crate::{
-    config::ServiceSpec,
+    config::{Config, ServiceSpec},
     name::Name,
     session::{EndReason, SessionId},
     telemetry::Telemetry,
@@ -91,7 +93,7 @@ pub struct Exit {
 impl Processes {
     /// Call it with the home locked and before anything is served: it blocks while it ends what an
     /// earlier node of this home left running.
-    pub fn start(home: &Path, telemetry: Arc<Telemetry>) -> io::Result<Arc<Self>> {
+    pub fn start(home: &Path, config: &Config, telemetry: Arc<Telemetry>) -> io::Result<Arc<Self>> {
         let marks = Marks::of(home)?;
         let swept = mark::end_all(|| marks.find().map(|(_, process)| process).collect());
         if swept > 0 {
@@ -103,7 +105,7 @@ impl Processes {
         let reaper = tokio::spawn(reap(signal(SignalKind::child())?, reaped.clone()));
         Ok(Arc::new(Self {
             setting: Setting {
-                home: home.canonicalize()?,
+                private: Private::of(home, config),
                 marks,
                 descriptor_limit: raise_descriptor_limit(),
             },

@@ -1,8 +1,8 @@
 //! Decides what a server starts with: its environment and the sizes of its pipes.
 
-use std::{env, ffi::OsString, path::PathBuf};
+use std::{env, ffi::OsString};
 
-use super::{link::Plan, mark::Marks, mask::Mask};
+use super::{link::Plan, mark::Marks, mask::Mask, private::Private};
 use crate::config::{Invalid, ServiceSpec};
 
 /// Variables that a server inherits, beside `LC_*` and the proxy settings. None holds a secret.
@@ -32,7 +32,7 @@ const PROXIES: &[&str] = &["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"]
 
 /// What is the same for all of a node's servers.
 pub struct Setting {
-    pub home: PathBuf,
+    pub private: Private,
     pub marks: Marks,
     /// The soft limit that the node was started with, which servers get back: some loop over every
     /// possible descriptor, or use `select`.
@@ -73,7 +73,7 @@ pub fn plan(
         cwd: spec.cwd.clone(),
         user: spec.user.clone(),
         sandbox: spec.sandbox.clone(),
-        home: node.home.clone().into(),
+        private: node.private.clone(),
         max_memory: spec.max_memory.map(|size| size.0),
         descriptor_limit: node.descriptor_limit,
         mark: node.marks.for_tree(serial),

@@ -3,7 +3,6 @@
 use std::{
     io::{self, ErrorKind},
     os::{fd::OwnedFd, unix::process::CommandExt},
-    path::Path,
     process::Command,
 };
 
@@ -17,7 +16,7 @@ use rustix::{
 use super::{sandbox::Confinement, user::User};
 use crate::{
     config::ServiceSpec,
-    process::{link::Plan, mark, sys::Fresh},
+    process::{Private, link::Plan, mark, sys::Fresh},
     text,
 };
 
@@ -30,18 +29,17 @@ pub struct Server {
 }
 
 /// Says why this process could not give the service its `user` or its `sandbox`.
-pub fn check_containment(spec: &ServiceSpec, home: &Path) -> Result<(), String> {
+pub fn check_containment(spec: &ServiceSpec, private: &Private) -> Result<(), String> {
     spec.user.as_deref().map(User::find).transpose()?;
     if let (Some(sandbox), Ok(executable)) = (&spec.sandbox, spec.executable()) {
-        Confinement::prepare(sandbox, &executable, home)?;
+        Confinement::prepare(sandbox, &executable, private)?;
     }
     Ok(())
 }
 
 pub fn launch(fresh: &Fresh, plan: &Plan) -> Result<Server, String> {
     let user = plan.user.as_deref().map(User::find).transpose()?;
-    let prepare =
-        |sandbox| Confinement::prepare(sandbox, plan.executable.as_ref(), plan.home.as_ref());
+    let prepare = |sandbox| Confinement::prepare(sandbox, plan.executable.as_ref(), &plan.private);
     let confinement = plan.sandbox.as_ref().map(prepare).transpose()?;
     spawn(fresh, plan, user, confinement).map_err(|error| {
         let program = text::plain(plan.command.first().map_or("", String::as_str), 200);

@@ -16,7 +16,7 @@ use seccompiler::{
     SeccompFilter, SeccompRule,
 };
 
-use crate::config::Sandbox;
+use crate::{config::Sandbox, process::Private};
 
 /// Before this one (Linux 6.2), Landlock lets any file be truncated.
 const OLDEST: ABI = ABI::V3;
@@ -53,18 +53,21 @@ pub struct Confinement {
 }
 
 impl Confinement {
-    pub fn prepare(sandbox: &Sandbox, executable: &Path, home: &Path) -> Result<Self, String> {
+    pub fn prepare(
+        sandbox: &Sandbox,
+        executable: &Path,
+        private: &Private,
+    ) -> Result<Self, String> {
         if !landlock_has(OLDEST) {
             return Err("the sandbox needs Landlock as of Linux 6.2, and this kernel lacks it or \
                         has it turned off: enable it, or remove `sandbox` and use `user`"
                 .into());
         }
-        let home = home.canonicalize().unwrap_or_else(|_| home.into());
-        let mut read = open_all(SYSTEM_READ, &sandbox.read, &home)?;
-        let write = open_all(SYSTEM_WRITE, &sandbox.write, &home)?;
+        let mut read = open_all(SYSTEM_READ, &sandbox.read, private)?;
+        let write = open_all(SYSTEM_WRITE, &sandbox.write, private)?;
         // A server that may write there could have just swapped it for a link to a folder.
         let is_file = |file: &OwnedFd| pinned(file).is_file();
-        read.extend(open(executable, &home)?.filter(is_file));
+        read.extend(open(executable, private)?.filter(is_file));
         let failed =
             |error: &dyn std::error::Error| format!("the sandbox cannot be built: {error}");
         Ok(Self {
@@ -83,25 +86,23 @@ impl Confinement {
     }
 }
 
-fn open_all(system: &[&str], given: &[PathBuf], home: &Path) -> Result<Vec<OwnedFd>, String> {
+fn open_all(system: &[&str], given: &[PathBuf], private: &Private) -> Result<Vec<OwnedFd>, String> {
     let paths = system.iter().map(Path::new).chain(given.iter().map(PathBuf::as_path));
-    paths.filter_map(|path| open(path, home).transpose()).collect()
+    paths.filter_map(|path| open(path, private).transpose()).collect()
 }
 
 /// Opens a path once, so that what is checked is what is allowed. `None` if it is not there.
-fn open(path: &Path, home: &Path) -> Result<Option<OwnedFd>, String> {
+fn open(path: &Path, private: &Private) -> Result<Option<OwnedFd>, String> {
     let opened = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let Ok(file) = opened else { return Ok(None) };
-    // Landlock only allows: it cannot take the home back out of a path that holds it.
-    if pinned(&file).read_link().is_ok_and(|at| !home.starts_with(&at) && !at.starts_with(home)) {
-        return Ok(Some(file));
+    let refused = |cause| format!("the sandbox path `{}` {cause}", path.display());
+    let at = pinned(&file).read_link();
+    let at = at.map_err(|error| refused(format!("cannot be checked: {error}")))?;
+    // Landlock only allows: it cannot take a file back out of a path that holds it.
+    match private.opened_by(&at) {
+        Some(what) => Err(refused(format!("would open {what}: allow narrower paths, or move it"))),
+        None => Ok(Some(file)),
     }
-    Err(format!(
-        "the sandbox path `{}` would open the node's home, `{}`: allow narrower paths, or move the \
-         home",
-        path.display(),
-        home.display()
-    ))
 }
 
 /// A path that leads to this very file.
