@@ -14,6 +14,8 @@ use crate::{access::Access, service::Registry, session::Refusal, telemetry::Tele
 
 pub struct Context {
     pub id: PeerId,
+    /// Tells this process from the others that have had its id.
+    pub run: u64,
     pub access: Arc<Access>,
     pub registry: Arc<Registry>,
     pub telemetry: Arc<Telemetry>,

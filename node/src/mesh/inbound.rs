@@ -127,6 +127,7 @@ async fn keep_told(context: &Context, name: &Name, channel: &mut Channel) -> Res
             addresses: address::encode(&context.addresses()),
             relay: state.partners.get(name).is_some_and(|partner| partner.relay),
             draining: context.registry.is_draining(),
+            run: context.run,
         };
         for update in told.catch_up(&granted.collect::<Vec<_>>(), node) {
             channel.writer.push(&update);

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -34,6 +34,8 @@ use crate::session::{Refusal, RefusalKind};
 pub const MAX_SESSIONS: usize = 1200;
 /// The size of a request or an answer.
 pub const MAX_GREETING: usize = 16 * 1024;
+/// How long a link may take to give a stream, beyond a few round trips, before it may be dead.
+const DOUBT_AFTER: Duration = Duration::from_secs(1);
 
 /// Where the connection's handler puts a new outbound stream.
 pub type StreamOrder = oneshot::Sender<Result<Stream, String>>;
@@ -46,6 +48,8 @@ pub struct Link {
     pub dialled: bool,
     pub since: Instant,
     pub rtt: Mutex<Option<Duration>>,
+    /// Which start of the other node it leads to, once that has said so.
+    pub run: OnceLock<u64>,
     /// Cancelled with the connection, which by itself does not wake every blocked read.
     pub closed: CancellationToken,
     /// Streams that closing the link would break, by who opened them.
@@ -65,7 +69,7 @@ impl Link {
         dialled: bool,
     ) -> (Arc<Self>, mpsc::Receiver<StreamOrder>) {
         let (orders, ordered) = mpsc::channel(64);
-        let (rtt, closed, inbound, outbound, watchers, doubted) = Default::default();
+        let (rtt, run, closed, inbound, outbound, watchers, doubted) = Default::default();
         let since = Instant::now();
         let link = Self {
             id,
@@ -74,6 +78,7 @@ impl Link {
             dialled,
             since,
             rtt,
+            run,
             closed,
             inbound,
             outbound,
@@ -91,6 +96,11 @@ impl Link {
     /// Returns whether that is news.
     pub fn set_doubted(&self, doubted: bool) -> bool {
         self.doubted.swap(doubted, Ordering::Relaxed) != doubted
+    }
+
+    /// The time in which a live link gives a stream.
+    pub fn patience(&self) -> Duration {
+        DOUBT_AFTER + self.rtt.lock().unwrap_or_default() * 4
     }
 
     pub fn is_idle(&self) -> bool {

@@ -39,6 +39,7 @@ use crate::{
     access::{Access, Permit},
     config::{Config, Partner},
     name::{Name, Target},
+    secret,
     service::{Listing, Registry},
     session::{Era, Refusal, RefusalKind, Session},
     store::ChangeError,
@@ -71,6 +72,7 @@ impl Mesh {
         let (network, unstarted) = Network::new(remotes.clone());
         let context = Arc::new(Context {
             id: key.public().to_peer_id(),
+            run: u64::from_ne_bytes(secret::random()),
             access,
             registry,
             telemetry,

@@ -30,8 +30,6 @@ use crate::{
 
 /// How long a stream waits for a node that has no link, which covers a dial after a restart.
 const DIAL_PATIENCE: Duration = Duration::from_secs(5);
-/// How long a link may take to give a stream, beyond a few round trips, before others are tried.
-const DOUBT_AFTER: Duration = Duration::from_secs(1);
 
 /// Every node that something refers to, so that all who ask for one get the same.
 pub struct Remotes {
@@ -187,12 +185,11 @@ impl Remote {
     }
 
     async fn stream_on(&self, link: Arc<Link>) -> Result<Channel, Refusal> {
-        let slow = DOUBT_AFTER + link.rtt.lock().unwrap_or_default() * 4;
         let mut opening = std::pin::pin!(link.clone().open(self.stall_timeout));
         let opened = tokio::select! {
             biased;
             opened = &mut opening => opened,
-            () = sleep(slow) => {
+            () = sleep(link.patience()) => {
                 self.set_doubted(&link, true);
                 opening.await
             }

@@ -85,6 +85,38 @@ async fn a_dead_guests_sessions_end_and_free_their_slots(node: Builder) {
     slots_are_freed(&owner).await;
 }
 
+/// Over TCP, the kernel closes a killed node's connections.
+#[tokio::test]
+async fn a_killed_partners_return_ends_the_sessions_that_it_left() {
+    let (mut owner, guest) = site(TestNode::builder(), TestNode::builder()).await;
+    let call = guest.session("owner/fx").await.busy_until(&owner.scratch.gate("never")).await;
+    owner.kill().await;
+    owner.start_again().await;
+    assert_contains!(rpc::error(&call.await.unwrap()), "partner `owner`");
+    assert_contains!(partner(&guest, "owner").await["nodes"][0]["last_error"], "it restarted");
+    guest.session("owner/fx").await.assert_works().await;
+}
+
+#[tokio::test]
+async fn a_second_process_with_a_partners_key_leaves_the_first_ones_sessions_alone() {
+    let keys = Scratch::new();
+    let key = format!("[mesh]\nkey_file = {}\n", json!(keys.path("node.key")));
+    let (first, guest) = tokio::join!(TestNode::start(&key), TestNode::start(""));
+    let sharing = |name| {
+        let grants = format!("grants = ['{name}']");
+        key.clone() + &service(name, &[], "") + &declared("guest", [&guest], &grants)
+    };
+    reconfigure(&guest, &declared("owner", [&first], "")).await;
+    reconfigure(&first, &sharing("old")).await;
+    shows(&guest, "owner", "online", true).await;
+    let session = guest.session("owner/old").await;
+
+    let _second = TestNode::start(&sharing("new")).await;
+    guest.health_becomes("owner/new", "healthy").await;
+    guest.session("owner/new").await.assert_works().await;
+    session.assert_works().await;
+}
+
 #[tokio::test]
 async fn a_partner_learns_a_new_address_and_keeps_it() {
     // No port is fixed, so the owner listens somewhere else after each start.

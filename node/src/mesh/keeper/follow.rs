@@ -59,6 +59,7 @@ impl Keeper {
         loop {
             let update = channel.reader.read(MAX_UPDATE).await?;
             let Some(node) = catalogue.apply(update)? else { continue };
+            channel.link.run.get_or_init(|| node.run);
             self.learn(name, &node).await;
             if !self.remote.presence().online {
                 tracing::info!(partner = %name, peer = %self.remote.id, relayed, "a partner is online");

@@ -1,12 +1,15 @@
-//! Keeps one good link to a node: dials when there is none, and closes those that are spare.
+//! Keeps one good link to a node: dials when there is none, and closes dead and spare ones.
 
-use tokio::time::{Duration, Instant, sleep};
+use std::sync::Arc;
+
+use futures::future::join_all;
+use tokio::time::{Duration, Instant, sleep, timeout};
 
 use super::{Backoff, Keeper, RARELY, SETTLED, SOON};
 use crate::{
     access::State,
     config::Peer,
-    mesh::{address::Route, remote::Presence},
+    mesh::{address::Route, link::Link, remote::Presence},
 };
 
 /// Long sessions keep old circuits open, and each try at a direct path would add one.
@@ -87,6 +90,27 @@ impl Keeper {
         match state.partner_with(id) {
             Some(partner) => partner.peers.iter().find(|peer| peer.id == *id).cloned(),
             None => state.farewell(id).map(|(peer, _)| peer.clone()),
+        }
+    }
+
+    /// Closes the links to a node's earlier process once a new one speaks. A process that is killed
+    /// closes none, so calls would wait on them, and sessions hold slots, until they time out.
+    pub(super) async fn clear_after_restarts(&self) {
+        let mut known = 0;
+        loop {
+            let run = |now: &Presence| now.best()?.run.get().copied().filter(|run| *run != known);
+            known = self.remote.until(run).await;
+            let links = self.remote.presence().links.into_iter();
+            let earlier = links.filter(|link| link.run.get().is_some_and(|run| *run != known));
+            join_all(earlier.map(|link| self.close_if_silent(link))).await;
+        }
+    }
+
+    /// The earlier process may still be there, and draining on another machine.
+    async fn close_if_silent(&self, link: Arc<Link>) {
+        if timeout(link.patience(), link.clone().open(self.remote.stall_timeout)).await.is_err() {
+            self.remote.note_error("it restarted without closing its connection");
+            self.context.network.close(link.id).await;
         }
     }
 

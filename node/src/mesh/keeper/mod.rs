@@ -72,7 +72,13 @@ impl Keeper {
     async fn run(self, duty: Duty) {
         match duty {
             Duty::Partner(name) => {
-                tokio::join!(self.connect(RETRY), self.follow(&name), self.reserve(), self.tidy());
+                tokio::join!(
+                    self.connect(RETRY),
+                    self.follow(&name),
+                    self.reserve(),
+                    self.tidy(),
+                    self.clear_after_restarts(),
+                );
             }
             Duty::Farewell => drop(tokio::join!(self.connect(RARELY), self.take_leave())),
         }
