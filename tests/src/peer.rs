@@ -28,6 +28,7 @@ use crate::{DEADLINE, TestNode, Value, rpc, within};
 
 pub const MESH: &str = "/slotmesh/mesh/1";
 const PING: &str = "/ipfs/ping/1.0.0";
+const CIRCUIT: &str = "/libp2p/circuit/relay/0.2.0/stop";
 
 /// An identity.
 pub struct Peer(Keypair);
@@ -63,17 +64,26 @@ impl Peer {
         let how = DialOpts { role: Endpoint::Dialer, port_use: PortUse::New };
         let dial = quic.or_transport(tcp).dial(address, how).unwrap();
         let muxer = within("a connection", dial).await.unwrap().into_inner();
-        let ((orders, ordered), (arrivals, arrived)) = (mpsc::channel(1), mpsc::channel(16));
+        let (orders, ordered) = mpsc::channel(1);
+        let [(mesh, arrived), (circuits, offered)] = [16; 2].map(mpsc::channel);
+        let arrivals = Arrivals { mesh, circuits };
         let task = tokio::spawn(async move { drop(drive(muxer, ordered, arrivals).await) });
-        Connection { orders, arrived: arrived.into(), task }
+        Connection { orders, arrived: arrived.into(), offered: offered.into(), task }
     }
 }
 
-/// Opens the streams that are ordered, answers pings, and passes on the node's mesh streams.
+/// Where the streams go that the node opens.
+#[derive(Clone)]
+struct Arrivals {
+    mesh: mpsc::Sender<Stream>,
+    circuits: mpsc::Sender<Stream>,
+}
+
+/// Opens the streams that are ordered, answers pings, and passes on the node's other streams.
 async fn drive(
     mut muxer: StreamMuxerBox,
     mut orders: mpsc::Receiver<oneshot::Sender<SubstreamBox>>,
-    arrivals: mpsc::Sender<Stream>,
+    arrivals: Arrivals,
 ) -> io::Result<()> {
     let mut order = None;
     poll_fn(|cx| {
@@ -95,9 +105,10 @@ async fn drive(
     .await
 }
 
-async fn answer(stream: SubstreamBox, arrivals: mpsc::Sender<Stream>) {
-    match multistream_select::listener_select_proto(stream, [MESH, PING]).await {
-        Ok((MESH, stream)) => drop(arrivals.send(Stream(stream)).await),
+async fn answer(stream: SubstreamBox, arrivals: Arrivals) {
+    match multistream_select::listener_select_proto(stream, [MESH, CIRCUIT, PING]).await {
+        Ok((MESH, stream)) => drop(arrivals.mesh.send(Stream(stream)).await),
+        Ok((CIRCUIT, stream)) => drop(arrivals.circuits.send(Stream(stream)).await),
         Ok((_, stream)) => {
             let (pings, mut pongs) = stream.split();
             let _ = futures::io::copy(pings, &mut pongs).await;
@@ -109,6 +120,7 @@ async fn answer(stream: SubstreamBox, arrivals: mpsc::Sender<Stream>) {
 pub struct Connection {
     orders: mpsc::Sender<oneshot::Sender<SubstreamBox>>,
     arrived: Mutex<mpsc::Receiver<Stream>>,
+    offered: Mutex<mpsc::Receiver<Stream>>,
     task: JoinHandle<()>,
 }
 
@@ -152,6 +164,11 @@ impl Connection {
         let mut stream = within("a request", next).await.expect("an open connection");
         let request = stream.next::<MeshRequest>().await.and_then(|request| request.kind);
         (stream, request.expect("a request"))
+    }
+
+    /// The next stream on which a relay offers a circuit.
+    pub async fn circuit(&self) -> Stream {
+        within("a circuit", self.offered.lock().await.recv()).await.expect("an open connection")
     }
 
     pub fn is_closed(&self) -> bool {

@@ -153,6 +153,31 @@ async fn a_flood_of_circuits_is_turned_out_before_a_newcomer() {
     pair(&owner, &guest, &["--service", "fx"]).await;
 }
 
+/// libp2p drops the requests beyond ten at once, and its relay reports that in one of two ways.
+#[tokio::test]
+async fn a_dropped_request_for_a_circuit_is_repeated_but_a_refusal_is_final() {
+    /// A `StopMessage` with the status `PERMISSION_DENIED`, after its length.
+    const DENIED: &[u8] = b"\x05\x08\x01\x20\xca\x01";
+    const MALFORMED: &[u8] = b"\x01\xff";
+    let owner = Peer::random();
+    let relay = TestNode::start(&owner.as_partner("owner", "relay = true")).await;
+    let holder = owner.connect(&relay).await;
+    assert!(hop(&holder, None).await.is_some());
+    let socket = relay.addresses[0].split("/p2p/").next().unwrap();
+    let address = format!("{socket}/p2p/{}/p2p-circuit/p2p/{}", relay.peer_id, owner.id());
+    let guest = TestNode::start(&format!("[partners.owner]\npeers = ['{address}']")).await;
+    let error = async || partner(&guest, "owner").await["nodes"][0]["last_error"].to_string();
+
+    for answer in [b"", MALFORMED, DENIED] {
+        let mut circuit = holder.circuit().await;
+        let error = error().await;
+        assert!(!error.contains("relay"), "the dial gave up: {error}");
+        circuit.next::<Hop>().await.expect("a request");
+        circuit.write(answer).await;
+    }
+    eventually("the refusal", async || error().await.contains("denied permission")).await;
+}
+
 #[tokio::test]
 async fn a_circuit_ends_at_its_limit_on_bytes() {
     let relay = TestNode::start("[relay]\nmax_circuit_bytes = '1MiB'").await;

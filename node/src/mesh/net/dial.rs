@@ -10,7 +10,7 @@ use futures::{
 use libp2p::{Multiaddr, PeerId, multiaddr::Protocol};
 use tokio::time::{sleep, timeout};
 
-use super::{Network, driver::Command};
+use super::{Network, driver::Command, errors};
 use crate::{
     config::Peer,
     mesh::address::{self, Route},
@@ -21,6 +21,9 @@ const HEAD_START: Duration = Duration::from_millis(300);
 /// A request for a circuit is repeated after this long, or up to twice as long.
 const CIRCUIT_PATIENCE: Duration = Duration::from_millis(1500);
 const CIRCUIT_REQUESTS: u32 = 3;
+/// One that is known to be dropped is repeated after this long, or up to twice as long.
+const DROPPED_PAUSE: Duration = Duration::from_millis(150);
+const DROPPED_REPEATS: u32 = 4;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_IPS_OF_A_NAME: usize = 8;
 
@@ -72,14 +75,13 @@ impl Network {
         let before = given();
         let requests = (0..CIRCUIT_REQUESTS).map(|earlier| {
             let addresses = vec![address::through(relay, &link.address)];
-            let [jitter] = secret::random();
             Box::pin(async move {
-                sleep((CIRCUIT_PATIENCE + CIRCUIT_PATIENCE * jitter.into() / 256) * earlier).await;
+                sleep(jittered(CIRCUIT_PATIENCE) * earlier).await;
                 if earlier > 0 && given() > before {
                     // It is the handshake that is slow, and another would only slow it more.
                     return std::future::pending().await;
                 }
-                self.ask(|done| Command::Dial { peer, addresses, done }).await?
+                self.connect(peer, addresses).await
             })
         });
         select_all(requests).await.0
@@ -90,9 +92,28 @@ impl Network {
         let addresses: Vec<_> = resolved.iter().flatten().flatten().cloned().collect();
         match resolved.into_iter().find_map(Result::err) {
             Some(cause) if addresses.is_empty() => Err(cause),
-            _ => self.ask(|done| Command::Dial { peer, addresses, done }).await?,
+            _ => self.connect(peer, addresses).await,
         }
     }
+
+    /// Repeats a request for a circuit that was dropped, as a destination does beyond ten at once.
+    async fn connect(&self, peer: PeerId, addresses: Vec<Multiaddr>) -> Result<(), String> {
+        let mut repeats = 0..DROPPED_REPEATS;
+        loop {
+            let dial = |done| Command::Dial { peer, addresses: addresses.clone(), done };
+            let Err(error) = self.ask(dial).await? else { return Ok(()) };
+            if !errors::is_dropped_circuit(&error) || repeats.next().is_none() {
+                return Err(errors::describe(&error));
+            }
+            sleep(jittered(DROPPED_PAUSE)).await;
+        }
+    }
+}
+
+/// Between once and twice the pause, so that a crowd spreads out.
+fn jittered(pause: Duration) -> Duration {
+    let [jitter] = secret::random();
+    pause + pause * jitter.into() / 256
 }
 
 /// Starts each attempt when the one before has failed or had its head start, until one succeeds.

@@ -10,7 +10,7 @@ use libp2p::{
     identity::Keypair,
     ping, relay,
     swarm::{
-        self, ConnectionId, NetworkBehaviour, SwarmEvent,
+        self, ConnectionId, DialError, NetworkBehaviour, SwarmEvent,
         dial_opts::{DialOpts, PeerCondition},
     },
 };
@@ -38,7 +38,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 const RESERVATION_GRACE: Duration = Duration::from_secs(1);
 
 pub enum Command {
-    Dial { peer: PeerId, addresses: Vec<Multiaddr>, done: oneshot::Sender<Result<(), String>> },
+    Dial { peer: PeerId, addresses: Vec<Multiaddr>, done: oneshot::Sender<Result<(), DialError>> },
     Reserve { relay: PeerId, address: Multiaddr, lost: oneshot::Sender<String> },
     Close(ConnectionId),
     Stop(oneshot::Sender<()>),
@@ -118,7 +118,7 @@ pub struct Driver {
     remotes: Arc<Remotes>,
     listeners: Listeners,
     ledger: Ledger,
-    dials: HashMap<ConnectionId, oneshot::Sender<Result<(), String>>>,
+    dials: HashMap<ConnectionId, oneshot::Sender<Result<(), DialError>>>,
     reservations: HashMap<ListenerId, (PeerId, oneshot::Sender<String>)>,
 }
 
@@ -172,14 +172,14 @@ impl Driver {
         &mut self,
         peer: PeerId,
         addresses: Vec<Multiaddr>,
-        done: oneshot::Sender<Result<(), String>>,
+        done: oneshot::Sender<Result<(), DialError>>,
     ) {
         let dial = DialOpts::peer_id(peer).addresses(addresses).condition(PeerCondition::Always);
         let dial = if self.listeners.can_dial() { dial } else { dial.allocate_new_port() }.build();
         let id = dial.connection_id();
         match self.swarm.dial(dial) {
             Ok(()) => drop(self.dials.insert(id, done)),
-            Err(error) => drop(done.send(Err(errors::describe(&error)))),
+            Err(error) => drop(done.send(Err(error))),
         }
     }
 
@@ -225,7 +225,7 @@ impl Driver {
             }
             SwarmEvent::OutgoingConnectionError { connection_id, error, .. } => {
                 if let Some(done) = self.dials.remove(&connection_id) {
-                    let _ = done.send(Err(errors::describe(&error)));
+                    let _ = done.send(Err(error));
                 }
             }
             SwarmEvent::ConnectionClosed { peer_id, num_established, cause, .. } => {

@@ -1,8 +1,8 @@
-//! libp2p's errors, in words for an operator.
+//! What libp2p's errors mean, and words for them that an operator can use.
 
 use std::error::Error;
 
-use libp2p::{Multiaddr, swarm::DialError};
+use libp2p::{Multiaddr, relay::outbound::hop::ConnectError, swarm::DialError};
 
 use crate::mesh::address;
 
@@ -27,9 +27,20 @@ pub fn describe(error: &DialError) -> String {
     }
 }
 
+/// Whether a request for a circuit broke off on its way, with no refusal from anyone.
+pub fn is_dropped_circuit(error: &DialError) -> bool {
+    use ConnectError::{ConnectionFailed, Io, Protocol};
+    let DialError::Transport(failures) = error else { return false };
+    let mut causes = failures.iter().flat_map(|(_, error)| causes(error));
+    causes.any(|cause| matches!(cause.downcast_ref(), Some(ConnectionFailed | Io(_) | Protocol(_))))
+}
+
 /// libp2p wraps an error in layers that add nothing for a reader.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |error| (*error).source());
-    let root = causes.map(ToString::to_string).filter(|text| !text.is_empty()).last();
+    let root = causes(error).map(ToString::to_string).filter(|text| !text.is_empty()).last();
     root.unwrap_or_default().trim_end_matches('.').into()
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |error| (*error).source())
 }
