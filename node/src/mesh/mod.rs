@@ -5,6 +5,7 @@
 //! stream, which never passes through the swarm's task.
 
 mod address;
+mod backoff;
 mod catalogue;
 mod context;
 pub mod identity;

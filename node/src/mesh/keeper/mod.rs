@@ -1,6 +1,5 @@
 //! One task for each partner's node, which keeps it connected and its catalogue current.
 
-mod backoff;
 mod follow;
 mod links;
 
@@ -9,9 +8,9 @@ use std::{collections::HashMap, sync::Arc, time::SystemTime};
 use tokio::time::{Duration, Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::backoff::Backoff;
 use super::{
     address::Route,
+    backoff::Backoff,
     context::Context,
     pairing,
     remote::{Presence, Remote},

@@ -13,16 +13,18 @@ use tokio::time::{sleep, timeout};
 use super::{Network, driver::Command, errors};
 use crate::{
     config::Peer,
-    mesh::address::{self, Route},
-    secret,
+    mesh::{
+        address::{self, Route},
+        backoff::jittered,
+    },
 };
 
 const HEAD_START: Duration = Duration::from_millis(300);
-/// A request for a circuit is repeated after this long, or up to twice as long.
-const CIRCUIT_PATIENCE: Duration = Duration::from_millis(1500);
+/// The longest wait before an unanswered request for a circuit is repeated.
+const CIRCUIT_PATIENCE: Duration = Duration::from_secs(3);
 const CIRCUIT_REQUESTS: u32 = 3;
-/// One that is known to be dropped is repeated after this long, or up to twice as long.
-const DROPPED_PAUSE: Duration = Duration::from_millis(150);
+/// The same for a request that is known to be dropped.
+const DROPPED_PAUSE: Duration = Duration::from_millis(300);
 const DROPPED_REPEATS: u32 = 4;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_IPS_OF_A_NAME: usize = 8;
@@ -108,12 +110,6 @@ impl Network {
             sleep(jittered(DROPPED_PAUSE)).await;
         }
     }
-}
-
-/// Between once and twice the pause, so that a crowd spreads out.
-fn jittered(pause: Duration) -> Duration {
-    let [jitter] = secret::random();
-    pause + pause * jitter.into() / 256
 }
 
 /// Starts each attempt when the one before has failed or had its head start, until one succeeds.

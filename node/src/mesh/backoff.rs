@@ -4,7 +4,13 @@ use tokio::time::{Duration, sleep};
 
 use crate::secret;
 
-/// Pauses that double, each cut by a random part so that two nodes fall out of step.
+/// Between half of the pause and all of it, so that nodes fall out of step.
+pub fn jittered(pause: Duration) -> Duration {
+    let [jitter] = secret::random();
+    pause - pause * jitter.into() / 512
+}
+
+/// Pauses that double, each [`jittered`].
 pub struct Backoff {
     first: Duration,
     next: Duration,
@@ -21,8 +27,7 @@ impl Backoff {
     }
 
     pub async fn wait(&mut self) {
-        let [jitter] = secret::random();
-        let pause = self.next - self.next * jitter.into() / 512;
+        let pause = jittered(self.next);
         self.next = self.longest.min(self.next * 2);
         sleep(pause).await;
     }
